@@ -1,16 +1,33 @@
 """Builds the native kernels. Everything else is in pyproject.toml."""
 
 import os
+from concurrent.futures import ThreadPoolExecutor
 from glob import glob
+from typing import Any
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
-SOURCES = "keras_fusednorm/engines/csrc"
+
+class BuildSideBySide(build_ext):
+    """Compiles the instruction sets at once, since each takes most of a minute."""
+
+    def build_extension(self, extension: Extension) -> None:
+        compile_all = self.compiler.compile
+
+        def compile_each(sources: list[str], **options: Any) -> list[str]:
+            with ThreadPoolExecutor(3) as pool:
+                return [*pool.map(lambda source: compile_all([source], **options)[0], sources)]
+
+        self.compiler.compile = compile_each
+        super().build_extension(extension)
+
 
 kernels = Extension(
-    "keras_fusednorm.engines.csrc.kernels",
-    sources=sorted(glob(f"{SOURCES}/*.cc")),
-    depends=sorted(glob(f"{SOURCES}/*.h") + glob(f"{SOURCES}/*.inc")),
+    "keras_fusednorm._kernels",
+    sources=sorted(glob("csrc/*/*.cc")),
+    depends=sorted(glob("csrc/*/*.h") + glob("csrc/*/*.inc")),
+    include_dirs=["csrc"],
     language="c++",
     extra_compile_args=[
         "-std=c++17",
@@ -23,9 +40,13 @@ kernels = Extension(
     ],
     extra_link_args=["-pthread"],
     libraries=["dl"],
-    # TensorFlow loads the library and Python never does, so one wheel serves every Python.
+    # It is loaded as a plain library and calls nothing of Python's, so one wheel serves them all.
     py_limited_api=True,
     optional=os.environ.get("KERAS_FUSEDNORM_REQUIRE_NATIVE") != "1",
 )
 
-setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp310"}})
+setup(
+    ext_modules=[kernels],
+    cmdclass={"build_ext": BuildSideBySide},
+    options={"bdist_wheel": {"py_limited_api": "cp310"}},
+)

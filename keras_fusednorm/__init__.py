@@ -1,9 +1,7 @@
 """Fused normalization layers for Keras 3, with checkpoints that interchange with the stock ones."""
 
 from keras_fusednorm import cudnn, engines, ops, testing
-from keras_fusednorm.checkpoint.layout import Field
-from keras_fusednorm.checkpoint.load import LoadReport, load_weights
-from keras_fusednorm.checkpoint.saveable import SaveableLayer
+from keras_fusednorm.engines.override import kernels
 from keras_fusednorm.errors import (
     CheckpointError,
     EngineUnavailableError,
@@ -13,13 +11,22 @@ from keras_fusednorm.errors import (
 from keras_fusednorm.gradient_normalization import GradientNormalization, normalize_gradients
 from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
 from keras_fusednorm.layers.group_normalization import FusedGroupNormalization
+from keras_fusednorm.layers.layer_normalization import (
+    FusedLayerNormalization,
+    FusedRMSNormalization,
+)
 from keras_fusednorm.layers.local_response_normalization import LocalResponseNormalization
 from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormalization
 from keras_fusednorm.layers.packed_rnn import PackedGRU, PackedLSTM, PackedSimpleRNN
+from keras_fusednorm.packing.layout import Field
+from keras_fusednorm.packing.saveable import SaveableLayer
+from keras_fusednorm.rewrites.accelerate import accelerate
+from keras_fusednorm.rewrites.declared import declare_rms_norm
 from keras_fusednorm.rewrites.explain import explain
 from keras_fusednorm.rewrites.fold import fold
 from keras_fusednorm.rewrites.fuse import fuse
 from keras_fusednorm.rewrites.unfuse import unfuse
+from keras_fusednorm.weights.load import LoadReport, load_weights
 
 __version__ = "0.1.0"
 
@@ -29,6 +36,8 @@ __all__ = [
     "Field",
     "FusedBatchNormalization",
     "FusedGroupNormalization",
+    "FusedLayerNormalization",
+    "FusedRMSNormalization",
     "GradientNormalization",
     "LoadReport",
     "LocalResponseNormalization",
@@ -39,11 +48,14 @@ __all__ = [
     "PackedSimpleRNN",
     "SaveableLayer",
     "SlowEngineWarning",
+    "accelerate",
     "cudnn",
+    "declare_rms_norm",
     "engines",
     "explain",
     "fold",
     "fuse",
+    "kernels",
     "load_weights",
     "normalize_gradients",
     "ops",

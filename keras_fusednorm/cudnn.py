@@ -8,13 +8,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import keras
-import tensorflow as tf
+from keras import ops
 
-from keras_fusednorm import engines, ops, tracing
-from keras_fusednorm.engines.base import Forward, Norm, Tensor
-from keras_fusednorm.engines.reference import sizes
+from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.ops import arguments
+from keras_fusednorm.ops.activations import LINEAR
+from keras_fusednorm.ops.norm import batch
 
 SPATIAL = "SPATIAL"
 PER_ACTIVATION = "PER_ACTIVATION"
@@ -46,8 +45,17 @@ def derive_param_shape(
     It is in the order of `data_format`, so that it broadcasts against x. Flat parameters are in
     cuDNN's memory order, which is channels first whatever the data's format.
 
-    >>> derive_param_shape((8, 3, 4, 5)), derive_param_shape((8, 3, 4, 5), PER_ACTIVATION)
-    ((1, 3, 1, 1), (1, 3, 4, 5))
+    Args:
+        x_shape: The data's shape, of rank 4 or 5.
+        mode: "SPATIAL" or "PER_ACTIVATION".
+        data_format: "NCHW" or "NHWC".
+
+    Returns:
+        A shape of the same rank.
+
+    Examples:
+        >>> derive_param_shape((8, 3, 4, 5)), derive_param_shape((8, 3, 4, 5), PER_ACTIVATION)
+        ((1, 3, 1, 1), (1, 3, 4, 5))
     """
     shape = tuple(x_shape)
     if len(shape) not in (4, 5):
@@ -63,7 +71,7 @@ def derive_param_shape(
     return tuple(size if i == axis else 1 for i, size in enumerate(shape))
 
 
-@tracing.no_autograph
+@backend.untraced
 def batch_norm_forward_inference(
     x: Any,
     scale: Any,
@@ -79,20 +87,34 @@ def batch_norm_forward_inference(
     y: Any = None,
     engine: str = "auto",
 ) -> Tensor:
-    """`cudnnBatchNormalizationForwardInference`: returns `alpha * result + beta * y`.
+    """`cudnnBatchNormalizationForwardInference`.
 
-    Parameters are flat, or have the shape from `derive_param_shape`. With `beta=0`, the prior `y`
-    is not read.
+    Args:
+        x: A tensor of rank 4 or 5.
+        scale: Gamma: flat, or of the shape from `derive_param_shape`.
+        bias: Beta, likewise.
+        estimated_mean: The running mean, likewise.
+        estimated_variance: The running variance, likewise.
+        epsilon: Added to the variance.
+        mode: "SPATIAL" or "PER_ACTIVATION".
+        data_format: "NCHW" or "NHWC".
+        alpha: The weight of the result.
+        beta: The weight of the prior `y`. With 0, that is not read.
+        y: The prior output.
+        engine: "auto", or the name of an engine.
+
+    Returns:
+        `alpha * result + beta * y`.
     """
     p = _Problem(x, mode, data_format, epsilon)
     parameters = p.flat(
         scale=scale, bias=bias, estimated_mean=estimated_mean, estimated_variance=estimated_variance
     )
-    result = ops.batch_norm(p.data, *parameters, axis=p.axis, epsilon=epsilon, engine=engine)
+    result = batch.batch_norm(p.data, *parameters, axis=p.axis, epsilon=epsilon, engine=engine)
     return _blend(alpha, p.as_x(result.y), beta, y, "y")
 
 
-@tracing.no_autograph
+@backend.untraced
 def batch_norm_forward_training(
     x: Any,
     scale: Any,
@@ -113,32 +135,51 @@ def batch_norm_forward_training(
 
     The output is normalized by the biased variance, and blended as `alpha * result + beta * y`.
     Each running statistic becomes `(1 - factor) * running + factor * batch`, where the batch's
-    variance is the unbiased one. The statistics come back in the shape of `scale`.
+    variance is the unbiased one.
+
+    Args:
+        x: A tensor of rank 4 or 5.
+        scale: Gamma: flat, or of the shape from `derive_param_shape`.
+        bias: Beta, likewise.
+        running_mean: The prior running mean, likewise, or None.
+        running_variance: The prior running variance. Pass both or neither.
+        exponential_average_factor: The weight of the new batch.
+        epsilon: Added to the variance.
+        mode: "SPATIAL" or "PER_ACTIVATION".
+        data_format: "NCHW" or "NHWC".
+        alpha: The weight of the result.
+        beta: The weight of the prior `y`. With 0, that is not read.
+        y: The prior output.
+        engine: "auto", or the name of an engine.
+
+    Returns:
+        `(y, running_mean, running_variance, saved_mean, saved_inv_variance)`. The statistics have
+        the shape of `scale`.
     """
     p = _Problem(x, mode, data_format, epsilon)
     _both_or_neither(running_mean=running_mean, running_variance=running_variance)
     factor = arguments.check_number("exponential_average_factor", exponential_average_factor)
     gamma, shift = p.flat(scale=scale, bias=bias)
-    result = ops.batch_norm(p.data, gamma, shift, axis=p.axis, epsilon=epsilon, engine=engine)
+    result = batch.batch_norm(p.data, gamma, shift, axis=p.axis, epsilon=epsilon, engine=engine)
 
     running: list[Tensor | None] = [None, None]
     if running_mean is not None:
         n: Tensor = result.size
-        batch = (result.mean, result.variance * n / tf.maximum(n - 1, 1))
+        moments = (result.mean, result.variance * n / ops.maximum(n - 1, 1))
         priors = p.flat(running_mean=running_mean, running_variance=running_variance)
-        for i, (new, old) in enumerate(zip(batch, priors)):
-            blended = _blend(factor, tf.cast(new, old.dtype), 1 - factor, old, "running")
-            running[i] = p.like(scale, tf.where(n > 0, blended, old))
+        for i, (new, old) in enumerate(zip(moments, priors)):
+            blended = _blend(factor, ops.cast(new, old.dtype), 1 - factor, old, "running")
+            running[i] = p.like(scale, ops.where(n > 0, blended, old))
     return TrainingResult(
         _blend(alpha, p.as_x(result.y), beta, y, "y"),
         running[0],
         running[1],
         p.like(scale, result.mean),
-        p.like(scale, tf.math.rsqrt(result.variance + epsilon)),
+        p.like(scale, ops.rsqrt(result.variance + epsilon)),
     )
 
 
-@tracing.no_autograph
+@backend.untraced
 def batch_norm_backward(
     x: Any,
     dy: Any,
@@ -160,23 +201,40 @@ def batch_norm_backward(
 ) -> BackwardResult:
     """`cudnnBatchNormalizationBackward`.
 
-    The saved statistics are used as given; without them they are measured again, with `epsilon`.
-    `dx` is blended with its prior by the `data_diff` pair, and `dscale` and `dbias` with theirs by
-    the `param_diff` pair: a `beta_param_diff` of 1 accumulates.
+    Args:
+        x: A tensor of rank 4 or 5.
+        dy: The gradient of the output.
+        scale: Gamma: flat, or of the shape from `derive_param_shape`.
+        saved_mean: From the forward pass. It is used as given.
+        saved_inv_variance: Likewise. Without the pair, x is measured again.
+        epsilon: For that measurement.
+        mode: "SPATIAL" or "PER_ACTIVATION".
+        data_format: "NCHW" or "NHWC".
+        alpha_data_diff: The weight of the new dx.
+        beta_data_diff: The weight of the prior `dx`.
+        alpha_param_diff: The weight of the new dscale and dbias.
+        beta_param_diff: The weight of the prior ones. 1 accumulates.
+        dx: The prior dx.
+        dscale: The prior dscale.
+        dbias: The prior dbias.
+        engine: "auto", or the name of an engine.
+
+    Returns:
+        `(dx, dscale, dbias)`.
     """
     p = _Problem(x, mode, data_format, epsilon)
     _both_or_neither(saved_mean=saved_mean, saved_inv_variance=saved_inv_variance)
-    dy = tf.reshape(arguments.like("dy", dy, p.x), sizes(p.data))
-    norm = Norm(p.axis, 0, float(epsilon))
-    operands = arguments.operands(p.data, p.flat(scale=scale)[0], None, None, p.axis)
-    chosen = engines.select(engine, engines.request_for("batch_norm", p.data))
+    dy = ops.reshape(arguments.like("dy", dy, p.x), ops.shape(p.data))
+    (gamma,) = p.flat(scale=scale)
     if saved_mean is None:
-        mean, variance = chosen.moments(norm, p.data)
-        rstd = tf.math.rsqrt(variance + epsilon)
+        _, mean, variance, _ = batch.batch_norm(p.data, axis=p.axis, epsilon=epsilon, engine=engine)
+        rstd = ops.rsqrt(variance + epsilon)
     else:
-        given = p.flat(saved_mean=saved_mean, saved_inv_variance=saved_inv_variance)
-        mean, rstd = (tf.cast(statistic, tf.float64) for statistic in given)
-    found = chosen.backward(norm, operands, Forward(None, mean, None, rstd), dy)
+        mean, rstd = p.flat(saved_mean=saved_mean, saved_inv_variance=saved_inv_variance)
+    norm, inputs = batch.problem(
+        p.data, gamma, None, axis=p.axis, epsilon=epsilon, activation=LINEAR
+    )
+    found = batch.backward(engine, norm, inputs, dy, mean, rstd)
 
     def parameter(gradient: Tensor, prior: Any, name: str) -> Tensor:
         prior = None if prior is None or beta_param_diff == 0 else p.flat(**{name: prior})[0]
@@ -193,7 +251,6 @@ class _Problem:
     """Checks x and its descriptors. Per-activation mode is batch norm over (N, everything else)."""
 
     def __init__(self, x: Any, mode: str, data_format: str, epsilon: float) -> None:
-        tracing.require_tensorflow("`keras_fusednorm.cudnn`")
         arguments.check_number("epsilon", epsilon, lowest=MIN_EPSILON)
         self.x = arguments.floats("x", x)
         self._shape = derive_param_shape(self.x.shape, mode, data_format)
@@ -203,9 +260,12 @@ class _Problem:
         if self._channels_last:
             self._nchw = (1, self._shape[-1], *self._shape[1:-1])
         self._size = math.prod(self._shape)
+        self._accepted = [(self._size,), self._shape]
+        if _mode(mode) == SPATIAL:  # Per activation, (1, C, H, W) could be taken for (1, H, W, C).
+            self._accepted.append(self._nchw)
         self._dtype = arguments.at_least_float32(arguments.dtype_of(self.x))
         if _mode(mode) == PER_ACTIVATION:
-            self.data, self.axis = tf.reshape(self.x, [sizes(self.x)[0], self._size]), 1
+            self.data, self.axis = ops.reshape(self.x, [ops.shape(self.x)[0], self._size]), 1
         else:
             self.data, self.axis = self.x, len(self._shape) - 1 if self._channels_last else 1
 
@@ -214,33 +274,29 @@ class _Problem:
         flattened = []
         for name, value in parameters.items():
             tensor = None if value is None else arguments.as_tensor(value, self._dtype)
-            if tensor is None or tuple(tensor.shape) not in (
-                (self._size,),
-                self._shape,
-                self._nchw,
-            ):
+            if tensor is None or tuple(tensor.shape) not in self._accepted:
                 raise ValueError(
                     f"`{name}` must have shape {(self._size,)} or {self._shape} in this mode. "
                     f"Received: {None if tensor is None else tuple(tensor.shape)}."
                 )
             if self._in_other_order(tensor):
-                tensor = keras.ops.moveaxis(tf.reshape(tensor, self._nchw), 1, -1)
-            flattened.append(tf.reshape(tensor, [self._size]))
+                tensor = ops.moveaxis(ops.reshape(tensor, self._nchw), 1, -1)
+            flattened.append(ops.reshape(tensor, [self._size]))
         return flattened
 
     def like(self, parameter: Any, flat: Tensor) -> Tensor:
         """The reverse of `flat`."""
         parameter = arguments.as_tensor(parameter)
         if self._in_other_order(parameter):
-            flat = keras.ops.moveaxis(tf.reshape(flat, self._shape), -1, 1)
-        return tf.reshape(tf.cast(flat, self._dtype), parameter.shape)
+            flat = ops.moveaxis(ops.reshape(flat, self._shape), -1, 1)
+        return ops.reshape(ops.cast(flat, self._dtype), parameter.shape)
 
     def _in_other_order(self, parameter: Tensor) -> bool:
         """cuDNN's own descriptor for the parameters is NCHW, even beside NHWC data."""
         return self._channels_last and tuple(parameter.shape) != self._shape
 
     def as_x(self, data: Tensor) -> Tensor:
-        return tf.reshape(data, sizes(self.x))
+        return ops.reshape(data, ops.shape(self.x))
 
 
 def _mode(mode: str) -> str:
@@ -258,9 +314,9 @@ def _both_or_neither(**pair: Any) -> None:
 def _blend(alpha: float, result: Tensor, beta: float, prior: Any, name: str) -> Tensor:
     alpha, beta = arguments.check_number("alpha", alpha), arguments.check_number("beta", beta)
     wide = arguments.at_least_float32(arguments.dtype_of(result))
-    blended = result if (alpha, beta) == (1, 0) else alpha * tf.cast(result, wide)
+    blended = result if (alpha, beta) == (1, 0) else alpha * ops.cast(result, wide)
     if beta != 0:
         if prior is None:
             raise ValueError(f"A beta of {beta} blends with a prior value. Pass it as `{name}`.")
-        blended += beta * tf.cast(arguments.like(name, prior, result), wide)
-    return tf.cast(blended, result.dtype)
+        blended += beta * ops.cast(arguments.like(name, prior, result), wide)
+    return ops.cast(blended, result.dtype)

@@ -1,17 +1,16 @@
 """Clipping and renormalizing gradients per layer, in DL4J's five modes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 from keras import ops
 
-from keras_fusednorm import tracing
-from keras_fusednorm.checkpoint.contents import parent
-from keras_fusednorm.checkpoint.naming import PACKAGE
-from keras_fusednorm.engines.base import Tensor
-from keras_fusednorm.ops import arguments, batch_statistics
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.backend import Tensor, backend
+from keras_fusednorm.ops import arguments
+from keras_fusednorm.packing.naming import PACKAGE
+from keras_fusednorm.weights.contents import parent
 
 MODES = (
     "clip_l2_per_layer",
@@ -20,9 +19,21 @@ MODES = (
     "renormalize_l2_per_layer",
     "renormalize_l2_per_parameter",
 )
+# What every optimizer has of its own, and the wrapper therefore has to hand on.
+_SETTINGS = (
+    *("learning_rate", "loss_scale_factor", "weight_decay", "gradient_accumulation_steps"),
+    *(
+        "clipnorm",
+        "clipvalue",
+        "global_clipnorm",
+        "use_ema",
+        "ema_momentum",
+        "ema_overwrite_frequency",
+    ),
+)
 
 
-@tracing.no_autograph
+@backend.untraced
 def normalize_gradients(
     gradients: Sequence[Tensor | None],
     variables: Sequence[keras.Variable],
@@ -35,11 +46,15 @@ def normalize_gradients(
     A packed layer counts as the layers and the parameters of its twin.
 
     Args:
-        gradients, variables: In the same order, with each layer's variables side by side, as in
-            `model.trainable_variables`.
+        gradients: One for each variable.
+        variables: With each layer's side by side, as in `model.trainable_variables`. The values
+            that float8 layers pass as gradients are left as they are.
         mode: One of `MODES`. Clipping by L2 scales by `threshold / norm` where the norm exceeds
             the threshold. Renormalizing always scales by `1 / norm`.
         threshold: For the clipping modes.
+
+    Returns:
+        The gradients, in the same order.
     """
     return _normalize(gradients, variables, mode, _check(mode, threshold), 1.0)
 
@@ -49,16 +64,17 @@ class GradientNormalization(keras.optimizers.Optimizer):
     """An optimizer that applies `normalize_gradients`, then hands over to another.
 
     It sees the gradients of the whole batch, after they are summed over any replicas, and of the
-    unscaled loss.
+    unscaled loss. Every other setting, and all state, is the inner optimizer's.
 
     Args:
         inner_optimizer: Any Keras optimizer, or its name.
-        mode, threshold: As for `normalize_gradients`.
+        mode: As for `normalize_gradients`.
+        threshold: Likewise.
+        name: The wrapper's name.
 
-    Example:
-
-    >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
-    >>> model.compile(GradientNormalization("adam", "clip_l2_per_layer", threshold=0.5), "mse")
+    Examples:
+        >>> model = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+        >>> model.compile(GradientNormalization("adam", "clip_l2_per_layer", threshold=0.5), "mse")
     """
 
     def __init__(
@@ -75,7 +91,7 @@ class GradientNormalization(keras.optimizers.Optimizer):
                 "`LossScaleOptimizer(GradientNormalization(optimizer, ...))`."
             )
         super().__init__(learning_rate=0.0, name=name)
-        self.inner_optimizer, self.mode, self.threshold = inner, mode, _check(mode, threshold)
+        self.mode, self.threshold, self.inner_optimizer = mode, _check(mode, threshold), inner
 
     def build(self, variables: Sequence[keras.Variable]) -> None:
         if not self.inner_optimizer.built:
@@ -85,50 +101,70 @@ class GradientNormalization(keras.optimizers.Optimizer):
     def apply(
         self, grads: Sequence[Tensor | None], trainable_variables: Sequence[Any] | None = None
     ) -> None:
+        if len(grads) == 0:
+            return
         if not self.built:
             if trainable_variables is None:
                 raise ValueError("Pass the variables, or call `optimizer.build(variables)` first.")
-            self.build(trainable_variables)
-        variables = (
-            self._trainable_variables if trainable_variables is None else trainable_variables
-        )
-        replicas = batch_statistics.replicas() if tracing.on_tensorflow() else 1
-        if replicas > 1:
-            present = [tf.convert_to_tensor(g) for g in grads if g is not None]
-            totals = iter(batch_statistics.sum_over_replicas(present))
-            grads = [None if g is None else next(totals) for g in grads]
+            self.build(list(trainable_variables))
+        variables = list(trainable_variables or internals.trained_variables(self))
+        real = [i for i, pair in enumerate(zip(grads, variables)) if _is_gradient(*pair)]
+        grads, summed = list(grads), backend.optimizer_sums_replicas()
+        if summed:
+            totals = backend.sum_over_replicas([arguments.as_tensor(grads[i]) for i in real])
+            for i, total in zip(real, totals):
+                grads[i] = total
         grads = _normalize(grads, variables, self.mode, self.threshold, self.loss_scale_factor or 1)
-        if replicas > 1:  # The inner optimizer will sum them again.
-            grads = [None if g is None else g / replicas for g in grads]
+        for i in real if summed else ():  # The inner optimizer will sum them again.
+            grads[i] = ops.divide(grads[i], backend.replicas())
         self.inner_optimizer.apply(grads, variables)
+
+    def apply_gradients(self, grads_and_vars: Iterable[tuple[Tensor | None, Any]]) -> Any:
+        super().apply_gradients(grads_and_vars)
+        return self.inner_optimizer.iterations
 
     @property
     def variables(self) -> list[keras.Variable]:
-        return [*self._variables, *self.inner_optimizer.variables]
+        return [*super().variables, *self.inner_optimizer.variables]
+
+    def set_weights(self, weights: Sequence[Any]) -> None:
+        if not self.built:
+            raise ValueError(
+                "The optimizer has no state yet. Call `optimizer.build(variables)` first."
+            )
+        shapes, given = ([tuple(v.shape) for v in values] for values in (self.variables, weights))
+        if given != shapes:
+            raise ValueError(f"The optimizer's variables have shapes {shapes}. Received: {given}.")
+        for variable, value in zip(self.variables, weights):
+            variable.assign(value)
 
     @property
     def iterations(self) -> Any:
         return self.inner_optimizer.iterations
 
+    def __getattr__(self, name: str) -> Any:
+        """Such as `beta_1`, or the moving averages that `SwapEMAWeights` asks for."""
+        theirs = not name.startswith("_") or name == internals.MOVING_AVERAGES
+        if not theirs or "inner_optimizer" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self.inner_optimizer, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        inner = vars(self).get("inner_optimizer")
+        if name in _SETTINGS or (
+            name not in vars(self) and name[0] != "_" and name in vars(inner or self)
+        ):
+            if inner is not None:  # Not yet, while the base class sets its defaults.
+                setattr(inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
     @property
     def learning_rate(self) -> Any:
         return self.inner_optimizer.learning_rate
 
-    @learning_rate.setter
-    def learning_rate(self, value: Any) -> None:
-        self.inner_optimizer.learning_rate = value
-
-    @property
-    def loss_scale_factor(self) -> float | None:
-        return self.inner_optimizer.loss_scale_factor
-
-    @loss_scale_factor.setter
-    def loss_scale_factor(self, value: float | None) -> None:
-        if hasattr(self, "inner_optimizer"):  # Not yet, while the base class sets its default.
-            self.inner_optimizer.loss_scale_factor = value
-
-    def exclude_from_weight_decay(self, *args: Any, **kwargs: Any) -> None:
-        self.inner_optimizer.exclude_from_weight_decay(*args, **kwargs)
+    def exclude_from_weight_decay(self, var_list: Any = None, var_names: Any = None) -> None:
+        self.inner_optimizer.exclude_from_weight_decay(var_list, var_names)
 
     def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         self.inner_optimizer.finalize_variable_values(var_list)
@@ -168,9 +204,13 @@ def _normalize(
     if len(gradients) != len(variables):
         raise ValueError(f"Received {len(gradients)} gradients for {len(variables)} variables.")
     limit = loss_scale * (1.0 if mode.startswith("renormalize") else threshold)
-    dense = [tf.convert_to_tensor(g) if isinstance(g, tf.IndexedSlices) else g for g in gradients]
+    dense = [
+        arguments.as_tensor(g) if _is_gradient(g, v) else None for g, v in zip(gradients, variables)
+    ]
     if mode == "clip_elementwise":
-        return [None if g is None else ops.clip(g, -limit, limit) for g in dense]
+        return [
+            given if g is None else ops.clip(g, -limit, limit) for g, given in zip(dense, gradients)
+        ]
 
     # Each variable's gradient, cut into the parameters of its twin if it is a buffer.
     parts: list[dict[str, Tensor]] = []
@@ -195,9 +235,14 @@ def _normalize(
     return [
         variable.buffer_layout.pack(part, variable.dtype)
         if part and "" not in part
-        else part.get("")
-        for variable, part in zip(variables, parts)
+        else part.get("", given)
+        for variable, part, given in zip(variables, parts, gradients)
     ]
+
+
+def _is_gradient(gradient: Tensor | None, variable: keras.Variable) -> bool:
+    """A float8 layer passes its next scales in their place."""
+    return gradient is not None and not getattr(variable, "overwrite_with_gradient", False)
 
 
 def _owners(variables: Sequence[keras.Variable]) -> Iterator[int]:

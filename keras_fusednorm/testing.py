@@ -1,14 +1,16 @@
 """Checks a gradient against the function itself, and so against no formula."""
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from keras_fusednorm import tracing
+from keras_fusednorm.backend import Tensor, backend
+from keras_fusednorm.ops.arguments import FLOATS, as_tensor, dtype_of
 
 # By dtype: the steps to try, and the tolerance. A smaller step gets a point off an activation's
 # kink; a wrong gradient is wrong at every step.
@@ -39,11 +41,12 @@ def check_gradients(
     seed: int = 0,
     **kwargs: Any,
 ) -> Comparison:
-    """Compares analytic gradients with central differences, and returns the worst element.
+    """Compares analytic gradients with central differences.
 
     The outputs are weighted at random and summed, since their plain sum has no gradient through a
     normalization. A layer's trainable weights are checked too; it is called with `training=True`
     unless told otherwise, and is left as it was. float64 gives by far the sharpest check.
+    Keras keeps it on JAX and PyTorch after `keras.config.set_x64_mode("explicit_x64")`.
 
     Args:
         fn_or_layer: Called as `fn_or_layer(*inputs, **kwargs)`.
@@ -51,59 +54,59 @@ def check_gradients(
         tolerance: The largest error allowed. By default 1e-6 in float64, and 5e-3 in float32.
         max_elements: A larger tensor is checked at this many elements, chosen at random.
         seed: For the weighting and that choice.
+        **kwargs: For each call.
+
+    Returns:
+        The element whose two gradients differ most.
 
     Raises:
         GradientError: Naming the worst element and both its gradients.
     """
-    tracing.require_tensorflow("`check_gradients`")
     several = isinstance(inputs, list | tuple) and all(hasattr(x, "shape") for x in inputs)
-    tensors = [tf.convert_to_tensor(x) for x in (inputs if several else [inputs])]
-    arguments = [tf.Variable(x) if x.dtype.is_floating else x for x in tensors]
-    checked = {f"inputs[{i}]": x for i, x in enumerate(arguments) if isinstance(x, tf.Variable)}
-    state: list[tuple[Any, np.ndarray]] = []
+    given = [as_tensor(x) for x in (inputs if several else [inputs])]
+    floating = [i for i, x in enumerate(given) if dtype_of(x) in FLOATS]
+    names, weights = [f"inputs[{i}]" for i in floating], []
     if isinstance(fn_or_layer, keras.Layer):
         if not fn_or_layer.built:
-            fn_or_layer(*tensors, **{**kwargs, "training": False})
-        kwargs = {"training": True, **kwargs}
-        checked |= {
-            f"{w.path} (weight {i})": w for i, w in enumerate(fn_or_layer.trainable_weights)
-        }
-        state = [(variable, variable.numpy()) for variable in fn_or_layer.non_trainable_variables]
+            fn_or_layer(*given, **{**kwargs, "training": False})
+        kwargs, weights = {"training": True, **kwargs}, fn_or_layer.trainable_weights
+        names += [f"{weight.path} (weight {i})" for i, weight in enumerate(weights)]
+    point = [*(given[i] for i in floating), *map(as_tensor, weights)]
 
-    def outputs() -> list[tf.Tensor]:
-        try:
-            results = fn_or_layer(*map(tf.convert_to_tensor, arguments), **kwargs)
-        finally:
-            for variable, value in state:  # Moving statistics, and dropout's seed.
-                variable.assign(value)
+    def outputs(*tensors: Tensor) -> list[Tensor]:
+        arguments = (dict(enumerate(given)) | dict(zip(floating, tensors))).values()
+        # A layer's moving statistics, and dropout's seed, change only inside this scope.
+        scope = keras.StatelessScope(list(zip(weights, tensors[len(floating) :])))
+        with scope if isinstance(fn_or_layer, keras.Layer) else contextlib.nullcontext():
+            results = fn_or_layer(*arguments, **kwargs)
         results = getattr(results, "y", results)  # The statistics beside `y` have no gradient.
-        return [y for y in tf.nest.flatten(results) if y is not None and y.dtype.is_floating]
+        return [y for y in keras.tree.flatten(results) if y is not None and dtype_of(y) in FLOATS]
 
-    rng = np.random.default_rng([seed, 1])  # Not the stream that the inputs may well come from.
-    with tf.GradientTape() as tape:
-        ys = outputs()
-    dtypes = {tf.as_dtype(t.dtype).name for t in (*ys, *checked.values())}
-    if not checked or not ys or not dtypes <= _SETTINGS.keys():
+    ys = outputs(*point)
+    dtypes = {dtype_of(tensor) for tensor in (*ys, *point)}
+    if not point or not ys or not dtypes <= _SETTINGS.keys():
         raise ValueError(
             "Central differences need float32 or float64 inputs, weights and outputs. "
             f"Received: {sorted(dtypes)}. Check the same code in float64."
         )
     steps, default_tolerance = _SETTINGS[min(dtypes)]
     tolerance = default_tolerance if tolerance is None else tolerance
-    dys = [tf.constant(rng.normal(size=y.shape), y.dtype) for y in ys]
-    gradients = tape.gradient(ys, list(checked.values()), dys)
+    rng = np.random.default_rng([seed, 1])  # Not the stream that the inputs may well come from.
+    dys = [as_tensor(rng.normal(size=tuple(y.shape)), dtype_of(y)) for y in ys]
+    gradients, weighting = backend.pull_back(outputs, point, dys), list(map(_array, dys))
 
-    def loss() -> float:
-        return sum(float(np.vdot(np.float64(y), np.float64(dy))) for y, dy in zip(outputs(), dys))
+    def loss(which: int, moved: np.ndarray) -> float:
+        ys = outputs(*point[:which], as_tensor(moved, moved.dtype.name), *point[which + 1 :])
+        return sum(float(np.vdot(np.float64(_array(y)), dy)) for y, dy in zip(ys, weighting))
 
     comparisons = []
-    for (name, variable), gradient in zip(checked.items(), gradients):
-        analytic = np.zeros(variable.shape) if gradient is None else tf.convert_to_tensor(gradient)
-        layout = getattr(variable, "buffer_layout", None)
-        candidates = np.flatnonzero(layout.trained() if layout else np.ones(variable.shape))
+    layouts = [None] * len(floating) + [getattr(w, "buffer_layout", None) for w in weights]
+    for which, (name, layout) in enumerate(zip(names, layouts)):
+        value, analytic = _array(point[which]), _array(gradients[which])
+        candidates = np.flatnonzero(layout.trained() if layout else np.ones(value.shape))
         chosen = rng.permutation(candidates)[:max_elements]
         comparisons += _compare(
-            name, variable, np.asarray(analytic), chosen, loss, steps, tolerance
+            name, value, analytic, chosen, functools.partial(loss, which), steps, tolerance
         )
     worst = max(comparisons, key=lambda comparison: comparison.error)
     if worst.error > tolerance:
@@ -117,14 +120,13 @@ def check_gradients(
 
 def _compare(
     name: str,
-    variable: Any,
+    original: np.ndarray,
     analytic: np.ndarray,
     elements: np.ndarray,
-    loss: Callable[[], float],
+    loss: Callable[[np.ndarray], float],
     steps: Sequence[float],
     tolerance: float,
 ) -> list[Comparison]:
-    original = np.array(variable.numpy())
     # Beside a gradient of nearly zero, rounding in the differences is all that is left.
     scale = max(float(np.abs(analytic[np.isfinite(analytic)]).max(initial=0)), 0.1)
 
@@ -133,23 +135,23 @@ def _compare(
         for sign in (1, -1):
             moved = original.copy()
             moved[index] += sign * step
-            variable.assign(moved)
             points.append(float(moved[index]))
-            losses.append(loss())
+            losses.append(loss(moved))
         return (losses[0] - losses[1]) / ((points[0] - points[1]) or np.nan)
 
     comparisons = []
-    try:
-        for element in elements:
-            index = tuple(map(int, np.unravel_index(element, original.shape)))
-            tries = []
-            for step in steps:
-                exact, numeric = float(analytic[index]), difference(index, step)
-                error = float(np.nan_to_num(abs(exact - numeric) / scale, nan=np.inf))
-                tries.append(Comparison(name, index, exact, numeric, error))
-                if error <= tolerance:
-                    break
-            comparisons.append(min(tries, key=lambda comparison: comparison.error))
-    finally:
-        variable.assign(original)
+    for element in elements:
+        index = tuple(map(int, np.unravel_index(element, original.shape)))
+        tries = []
+        for step in steps:
+            exact, numeric = float(analytic[index]), difference(index, step)
+            error = float(np.nan_to_num(abs(exact - numeric) / scale, nan=np.inf))
+            tries.append(Comparison(name, index, exact, numeric, error))
+            if error <= tolerance:
+                break
+        comparisons.append(min(tries, key=lambda comparison: comparison.error))
     return comparisons
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return np.array(keras.ops.convert_to_numpy(tensor))

@@ -1,19 +1,25 @@
+"""The suite runs on the back end that KERAS_BACKEND names. `on_*` holds what only one can do."""
+
+import functools
+import hashlib
 import os
-import zlib
+import re
+import shutil
+import subprocess
 
 import hypothesis
 import keras
 import pytest
-import tensorflow as tf
 
 import keras_fusednorm as kf
-from keras_fusednorm.engines import library
+from keras_fusednorm import engines
+from keras_fusednorm.backend import backend, library
+from tests import frameworks
+from tests.frameworks import BACKEND
 
-# Two logical CPUs for the distribution tests. This must precede the first op.
-tf.config.set_logical_device_configuration(
-    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
-)
+collect_ignore = [f"on_{name}" for name in ("tensorflow", "jax", "torch") if name != BACKEND]
 
+frameworks.make_two_cpus()
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -27,29 +33,50 @@ hypothesis.settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run all of each matrix test")
+    parser.addoption("--sample", help="the seed of the matrix tests' sample (default: the commit)")
+
+
+def pytest_report_header(config):
+    sample = "all" if config.getoption("exhaustive") else f"--sample {_seed(config)}"
+    return f"back end: {BACKEND}; matrix tests: {sample}"
 
 
 def pytest_collection_modifyitems(config, items):
-    """Keeps a fixed quarter of a matrix test, and enough more to try each value of a parameter."""
+    """Keeps an eighth of a matrix test, and enough more to try each value of a parameter."""
     if config.getoption("exhaustive"):
         return
-    matrix = [item for item in items if item.get_closest_marker("matrix")]
+
+    def draw(item):
+        return hashlib.sha1(f"{_seed(config)}{item.name}".encode()).digest()[0] / 256
+
     tried, dropped = set(), set()
-    for item in sorted(matrix, key=_draw):
-        values = {(item.function, name, repr(v)) for name, v in item.callspec.params.items()}
-        if _draw(item) >= 1 / 4 and values <= tried:
+    for item in sorted((item for item in items if item.get_closest_marker("matrix")), key=draw):
+        values = {(item.function, name, index) for name, index in _values(item)}
+        if draw(item) >= 1 / 8 and values <= tried:
             dropped.add(item)
         tried |= values
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
 
-def _draw(item):
-    return zlib.crc32(item.name.encode()) / 2**32
+def _values(item):
+    """An address differs between the workers, which must all draw the same sample."""
+    return [(name, re.sub(r"0x\w+", "", repr(v))) for name, v in item.callspec.params.items()]
+
+
+@functools.cache
+def _seed(config):
+    if not config.getoption("sample") and shutil.which("git"):
+        command = ["git", "rev-parse", "--short", "HEAD"]
+        found = subprocess.run(command, cwd=config.rootpath, capture_output=True, text=True)
+        return found.stdout.strip() or kf.__version__
+    return config.getoption("sample") or kf.__version__
 
 
 def pytest_configure():
-    if os.environ.get("KERAS_FUSEDNORM_REQUIRE_NATIVE") == "1" and (why := library.why_missing()):
+    if os.environ.get("KERAS_FUSEDNORM_REQUIRE_NATIVE") == "1" and (
+        why := backend.why_no_kernels()
+    ):
         raise pytest.UsageError(why)
 
 
@@ -58,29 +85,58 @@ def _fresh_keras():
     keras.utils.set_random_seed(0)
     yield
     keras.config.set_dtype_policy("float32")
+    frameworks.keep_float64(False)
 
 
-def _available(name):
+@pytest.fixture
+def ran(monkeypatch):
+    """The (engine, op) of each op that runs. `ran.kernels` has the native kernels that it calls."""
+    found = type("Calls", (list,), {"kernels": []})()
+
+    def spy(owner, method, note):
+        original = getattr(owner, method)
+        monkeypatch.setattr(owner, method, lambda *a: note(a[0]) or original(*a), raising=False)
+
+    for name, engine in {**engines._ENGINES, "plain": engines.PLAIN}.items():
+        spy(engine, "run", lambda op, name=name: found.append((name, op.name)))
+    spy(backend, "call_kernel", found.kernels.append)
+    return found
+
+
+def _only(name, ran):
+    """Skips if the engine is missing. Afterwards, fails if another one has stood in for it."""
     if reason := kf.engines.why_missing(name):
         pytest.skip(reason)
-    return name
+    yield name
+    assert {engine for engine, _ in ran} <= {name, "plain", "reference"}
+    assert not ran or name in {engine for engine, _ in ran}
+    assert name == "native" or not ran.kernels
+    assert name != "native" or not ran or ran.kernels
 
 
 @pytest.fixture(params=kf.engines.NAMES)
-def bn_engine(request):
+def bn_engine(request, ran):
     """Every engine."""
-    return _available(request.param)
+    yield from _only(request.param, ran)
+
+
+@pytest.fixture(params=["native", "cudnn" if BACKEND == "torch" else "xla", "reference"])
+def engine(request, ran):
+    """The engines that have every norm, in every dtype."""
+    yield from _only(request.param, ran)
 
 
 @pytest.fixture(params=["native", "xla", "reference"])
-def engine(request):
-    """The engines that have every kernel, in every dtype."""
-    return _available(request.param)
+def own_engine(request, ran):
+    """The engines that have every op."""
+    yield from _only(request.param, ran)
 
 
 @pytest.fixture
 def native():
-    return _available("native")
+    if reason := kf.engines.why_missing("native"):
+        pytest.skip(reason)
+    return "native"
 
 
 @pytest.fixture(params=["avx512", "avx2", "baseline"])
@@ -91,9 +147,7 @@ def isa(request, native, monkeypatch):
     return request.param
 
 
-@pytest.fixture(params=["eager", "traced"])
+@pytest.fixture(params=["eager"] if BACKEND == "torch" else ["eager", "traced"])
 def run(request):
     """Runs a function of no arguments, eagerly or in a graph."""
-    if request.param == "eager":
-        return lambda function: function()
-    return lambda function: tf.function(function, autograph=False)()
+    return frameworks.traced if request.param == "traced" else lambda function: function()

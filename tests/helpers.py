@@ -7,9 +7,10 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
+from keras import ops
 
 import keras_fusednorm as kf
+from tests import frameworks
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
@@ -19,11 +20,31 @@ TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 1.5e-3, "bfloat16": 1
 
 
 def wide(value):
-    return np.asarray(tf.convert_to_tensor(value)).astype("float64")
+    if not isinstance(value, np.ndarray | np.generic | list | float | int):
+        value = ops.convert_to_numpy(value)
+    return np.asarray(value).astype("float64")
+
+
+def tensor(values, dtype="float32"):
+    if dtype == "float64":
+        frameworks.keep_float64()
+    values = wide(values)
+    return ops.cast(
+        ops.convert_to_tensor(values, "float64" if dtype == "float64" else "float32"), dtype
+    )
+
+
+def dtype_of(value):
+    return keras.backend.standardize_dtype(value.dtype)
+
+
+def array(shape, seed=0, mean=0.0, std=1.0):
+    return np.random.default_rng(seed).normal(mean, std, shape).astype("float32")
 
 
 def normal(shape, dtype="float32", seed=0, mean=0.0, std=1.0):
-    return tf.cast(np.random.default_rng(seed).normal(mean, std, shape), dtype)
+    shape = shape if isinstance(shape, int) else tuple(shape)
+    return tensor(np.random.default_rng(seed).normal(mean, std, shape), dtype)
 
 
 def assert_close(actual, expected, tolerance=TOLERANCE["float32"]):
@@ -45,20 +66,33 @@ def assert_same(actual, expected):
 
 def with_gradients(function, inputs, weights=(), dy=None):
     """[y, *gradients], for a fixed random dy unless one is given."""
-    inputs = [tf.convert_to_tensor(x) for x in inputs]
-    with tf.GradientTape() as tape:
-        tape.watch(inputs)
-        y = function(*inputs)
-    dy = normal(y.shape, y.dtype, seed=99) if dy is None else tf.cast(dy, y.dtype)
-    return [y, *tape.gradient(y, [*inputs, *weights], dy)]
+
+    def make_dy(y):
+        if dy is None:
+            return normal(y.shape, dtype_of(y), seed=99)
+        return ops.cast(dy, dtype_of(y)) if ops.is_tensor(dy) else tensor(dy, dtype_of(y))
+
+    inputs = [x if ops.is_tensor(x) else ops.convert_to_tensor(x) for x in inputs]
+    y, gradients = frameworks.pull_back(function, inputs, list(weights), make_dy)
+    return [y, *gradients]
+
+
+def joined(results):
+    """Several outputs as one vector, so that one dy reaches them all."""
+    return ops.concatenate([ops.ravel(result) for result in keras.tree.flatten(results)])
 
 
 def scramble(model, seed=0):
     """Gives every weight its own values."""
     for index, weight in enumerate(model.weights):
         rng = np.random.RandomState(zlib.crc32(f"{seed}/{index}".encode()))
-        low, high = (0.5, 1.5) if weight.name in ("gamma", "moving_variance") else (-0.5, 0.5)
-        weight.assign(rng.uniform(low, high, weight.shape))
+        low, high = (
+            (0.5, 1.5)
+            if weight.name in ("gamma", "scale", "variance", "moving_variance")
+            else (-0.5, 0.5)
+        )
+        if "float" in weight.dtype:
+            weight.assign(rng.uniform(low, high, weight.shape).astype("float32"))
     return model
 
 

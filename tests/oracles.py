@@ -76,3 +76,62 @@ def lrn(x, dy, size, k, alpha, beta, axis=-1):
     dbase = dy * x * -beta * base ** (-beta - 1)
     dx = dy * base**-beta + alpha * 2 * x * (dbase @ window)
     return [np.moveaxis(t, -1, axis) for t in (x * base**-beta, dx)]
+
+
+def row_norm(kind, x, gamma, beta, dy, axes, epsilon):
+    """[y, dx, dgamma, dbeta]. `kind` is layer, rms, or scaled for Keras's `rms_scaling`."""
+    x, dy, axes = wide(x), wide(dy), tuple(sorted(axes))
+    others = tuple(a for a in range(x.ndim) if a not in axes)
+    gamma, beta = (np.expand_dims(wide(t), others) for t in (gamma, beta))
+    count = np.prod([x.shape[a] for a in axes])
+
+    d = x if kind == "rms" else x - x.mean(axes, keepdims=True)
+    square = (d**2).mean(axes, keepdims=True) + epsilon
+    top = d if kind == "layer" else x
+    y = top * square**-0.5 * gamma + beta * (kind == "layer")
+
+    dtop = dy * gamma * square**-0.5
+    dsquare = (dy * gamma * top).sum(axes, keepdims=True) * -0.5 * square**-1.5
+    dd = dsquare * 2 * d / count + dtop * (kind == "layer")
+    dx = dd if kind == "rms" else dd - dd.mean(axes, keepdims=True)
+    dbeta = dy.sum(others) * (kind == "layer")
+    return [y, dx + dtop * (kind != "layer"), (dy * top * square**-0.5).sum(others), dbeta]
+
+
+def depthwise(x, kernel, bias, strides, dilations, padding):
+    """y, and a function from dy to [dx, dkernel, dbias], one tap at a time. Channels are last."""
+    x, kernel = wide(x), wide(kernel)
+    spans = [(k - 1) * d + 1 for k, d in zip(kernel.shape, dilations)]
+    if padding == "same":
+        totals = [
+            max((-(-n // s) - 1) * s + k - n, 0) for n, s, k in zip(x.shape[1:], strides, spans)
+        ]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    padded = np.pad(x, [(0, 0), *padding, (0, 0)])
+    sizes = [(n - k) // s + 1 for n, s, k in zip(padded.shape[1:], strides, spans)]
+    taps = {
+        tap: (
+            slice(None),
+            *(
+                slice(t * d, t * d + (n - 1) * s + 1, s)
+                for t, d, n, s in zip(tap, dilations, sizes, strides)
+            ),
+        )
+        for tap in np.ndindex(kernel.shape[:-2])
+    }
+    y = sum(padded[where][..., None] * kernel[tap] for tap, where in taps.items())
+
+    def backward(dy):
+        dy, dpadded, dkernel = (
+            wide(dy).reshape(y.shape),
+            np.zeros_like(padded),
+            np.zeros_like(kernel),
+        )
+        over = tuple(range(x.ndim - 1))
+        for tap, where in taps.items():
+            dpadded[where] += (dy * kernel[tap]).sum(-1)
+            dkernel[tap] = (dy * padded[where][..., None]).sum(over)
+        inside = (slice(None), *(slice(p, p + n) for (p, _), n in zip(padding, x.shape[1:])))
+        return [dpadded[inside], dkernel, dy.sum(over).ravel()]
+
+    return y.reshape(*y.shape[:-2], np.prod(y.shape[-2:])) + wide(bias), backward

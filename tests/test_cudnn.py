@@ -7,7 +7,7 @@ import pytest
 
 import keras_fusednorm as kf
 from keras_fusednorm import cudnn
-from tests.helpers import DATA, assert_close, normal, wide
+from tests.helpers import DATA, array, assert_close, normal, wide
 
 SHAPE = (3, 2, 4, 5)
 NAN = np.full(SHAPE, np.nan, "float32")
@@ -25,9 +25,9 @@ NAN = np.full(SHAPE, np.nan, "float32")
 @pytest.mark.parametrize("flat", [False, True])
 def test_the_three_passes(bn_engine, mode, data_format, shape, flat):
     assert cudnn.derive_param_shape(SHAPE, mode, data_format) == shape
-    x, dy, prior = (normal(SHAPE, seed=i).numpy() for i in range(3))
+    x, dy, prior = (array(SHAPE, seed=i) for i in range(3))
     scale, bias, old_mean, old_variance, old = (
-        np.abs(normal(shape, seed=i)) + 0.5 for i in range(3, 8)
+        np.abs(array(shape, seed=i)) + 0.5 for i in range(3, 8)
     )
     axes = tuple(axis for axis, size in enumerate(shape) if size == 1)
     mean, variance = wide(x).mean(axes, keepdims=True), wide(x).var(axes, keepdims=True)
@@ -84,7 +84,7 @@ def test_a_prior_with_no_weight_is_not_read():
         ),
         *cudnn.batch_norm_backward(x, x, ones, dx=NAN, dscale=nans, dbias=nans),
     ]
-    assert all(np.isfinite(result).all() for result in results)
+    assert all(np.isfinite(wide(result)).all() for result in results)
 
 
 def test_backward_uses_the_saved_statistics_as_given():
@@ -183,3 +183,19 @@ def test_packed_layers_read_a_real_cudnn_buffer(mode):
     layer.build(r.x.shape)
     layer.buffer.assign(r.buffer)
     assert_close(layer(r.x), r.y)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_parameters_have_the_datas_order_for_any_sizes(channels):
+    x, options = array((2, 3, 3, channels)), {"mode": "PER_ACTIVATION", "data_format": "NHWC"}
+
+    def scaled(scale):
+        zeros, ones = np.zeros_like(scale), np.ones_like(scale)
+        return cudnn.batch_norm_forward_inference(
+            x, scale, zeros, zeros, ones, epsilon=0, **options
+        )
+
+    assert_close(scaled(x[:1]), x * x[:1])
+    if channels != 3:
+        with pytest.raises(ValueError, match="must have shape"):
+            scaled(np.moveaxis(x[:1], 3, 1))

@@ -1,20 +1,33 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from keras import layers
+from keras import layers, ops
 
 import keras_fusednorm as kf
 from keras_fusednorm.gradient_normalization import MODES
-from tests.helpers import assert_close, assert_same, canonical, normal, scramble, wide
+from tests.helpers import (
+    array,
+    assert_close,
+    assert_same,
+    canonical,
+    normal,
+    scramble,
+    tensor,
+    wide,
+    with_gradients,
+)
 
 X, Y = np.random.default_rng(0).normal(0, 3, (2, 8, 3)).astype("float32")
 
 
 def dense_model():
     return scramble(keras.Sequential([keras.Input((3,)), layers.Dense(4), layers.Dense(3)]))
+
+
+def gradients_of(loss, variables):
+    return with_gradients(loss, [], variables, dy=1.0)[1:]
 
 
 def formula(gradients, mode, threshold):
@@ -67,11 +80,14 @@ WRAPPINGS = {
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.matrix
 def test_in_fit(mode, wrapping):
     model = dense_model()
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_mean((model(X) - Y) ** 2)
-    steps = formula(tape.gradient(loss, model.trainable_variables), mode, 0.5)
+    steps = formula(
+        gradients_of(lambda: ops.mean((model(X) - tensor(Y)) ** 2), model.trainable_variables),
+        mode,
+        0.5,
+    )
     expected = [weight - step for weight, step in zip(model.get_weights(), steps)]
     model.compile(WRAPPINGS[wrapping](mode), "mse")
     model.fit(X, Y, verbose=0)
@@ -84,7 +100,7 @@ def test_it_survives_save_and_load(tmp_path):
     model.fit(X, Y, verbose=0, callbacks=[keras.callbacks.LearningRateScheduler(lambda _: 0.05)])
     model.save(tmp_path / "m.keras")
     loaded = keras.saving.load_model(tmp_path / "m.keras")
-    assert (loaded.optimizer.mode, int(loaded.optimizer.iterations)) == (
+    assert (loaded.optimizer.mode, wide(loaded.optimizer.iterations)) == (
         "renormalize_l2_per_layer",
         1,
     )
@@ -102,21 +118,24 @@ def test_a_packed_layer_behaves_as_its_twin(mode):
     for stack in ([layer.to_stock() for layer in packed], packed):
         model = keras.Sequential([keras.Input((5, 3)), *stack])
         optimizer = kf.GradientNormalization(keras.optimizers.SGD(0.5), mode, 0.01)
-        with tf.GradientTape() as tape:
-            loss = tf.reduce_sum(model(x, training=True) ** 2)
-        optimizer.apply_gradients(
-            zip(tape.gradient(loss, model.trainable_variables), model.trainable_variables)
+        variables = model.trainable_variables
+        gradients = gradients_of(
+            lambda model=model: ops.sum(model(x, training=True) ** 2), variables
         )
+        assert wide(optimizer.apply_gradients(zip(gradients, variables))) == 1
         trained.append(canonical(model))
     assert_close(*trained)
 
 
 def test_layers_of_one_name_stay_apart_and_sparse_gradients_count():
     tables = [layers.Embedding(3, 1, name="same") for _ in range(2)]
-    with tf.GradientTape() as tape:
-        loss = tf.reduce_sum(tables[0](np.array([1, 1])) + 0.1 * tables[1](np.array([0, 2])))
+
+    def loss():
+        return ops.sum(tables[0](np.array([1, 1])) + 0.1 * tables[1](np.array([0, 2])))
+
+    loss()
     variables = [table.embeddings for table in tables]
-    results = kf.normalize_gradients(tape.gradient(loss, variables), variables)
+    results = kf.normalize_gradients(gradients_of(loss, variables), variables)
     assert_close(results, [np.array([[0.0], [1], [0]]), np.array([[0.1], [0], [0.1]])])
 
 
@@ -127,3 +146,59 @@ def test_bad_input():
         kf.GradientNormalization("sgd", threshold=0)
     with pytest.raises(ValueError, match="outermost"):
         kf.GradientNormalization(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD()))
+
+
+def trained(optimizer, layer=lambda: layers.Dense(16), **options):
+    keras.utils.set_random_seed(1)
+    model = keras.Sequential([keras.Input((16,)), layer()])
+    model.compile(optimizer, "mse")
+    model.fit(array((8, 16), std=30), array((8, 16), seed=1), epochs=2, verbose=0, **options)
+    return model
+
+
+@pytest.mark.parametrize("mode", ["clip_l2_per_layer", "clip_elementwise"])
+def test_float8_scales_are_not_gradients(mode):
+    def scales(optimizer):
+        model = trained(optimizer, lambda: layers.Dense(16, dtype="float8_from_float32"))
+        return [weight for weight in model.weights if weight.overwrite_with_gradient]
+
+    wrapped = kf.GradientNormalization(keras.optimizers.SGD(0.0), mode, 0.01)
+    assert_same(scales(wrapped), scales(keras.optimizers.SGD(0.0)))
+
+
+INNER = {
+    "accumulating": lambda: keras.optimizers.Adam(gradient_accumulation_steps=2),
+    "clipping": lambda: keras.optimizers.SGD(0.01, global_clipnorm=0.1, weight_decay=0.1),
+    "schedule": lambda: keras.optimizers.SGD(keras.optimizers.schedules.CosineDecay(1e-4, 3)),
+    "averaging": lambda: keras.optimizers.SGD(1e-4, use_ema=True),
+}
+
+
+@pytest.mark.parametrize("name", INNER)
+@pytest.mark.parametrize("scaled", [False, True])
+@pytest.mark.matrix
+def test_below_the_threshold_it_is_the_inner_optimizer(name, scaled):
+    def weights(optimizer):
+        optimizer = keras.optimizers.LossScaleOptimizer(optimizer) if scaled else optimizer
+        swap = [keras.callbacks.SwapEMAWeights(swap_on_epoch=True)] * (name == "averaging")
+        return trained(optimizer, callbacks=swap).get_weights()
+
+    assert_close(
+        weights(kf.GradientNormalization(INNER[name](), threshold=1e9)), weights(INNER[name]())
+    )
+
+
+def test_settings_and_state_are_the_inner_optimizers():
+    old = trained(kf.GradientNormalization("adam")).optimizer
+    new = kf.GradientNormalization(keras.optimizers.Adam(weight_decay=0.5))
+    with pytest.raises(ValueError, match="no state yet"):
+        new.set_weights([])
+    new.build(keras.Sequential([keras.Input((16,)), layers.Dense(16)]).weights)
+    with pytest.raises(ValueError, match="shapes"):
+        new.set_weights([v.numpy() for v in old.inner_optimizer.variables])
+    new.set_weights([v.numpy() for v in old.variables])
+    assert_same(new.variables, old.variables)
+
+    new.beta_1, new.clipvalue, new.threshold = 0.5, 2.0, 3.0
+    inner = new.inner_optimizer
+    assert (new.weight_decay, inner.beta_1, inner.clipvalue, new.threshold) == (0.5, 0.5, 2.0, 3.0)

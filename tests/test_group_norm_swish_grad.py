@@ -1,10 +1,18 @@
+import keras
 import numpy as np
 import pytest
-import tensorflow as tf
+from keras import ops
 
 import keras_fusednorm as kf
 from tests import oracles
-from tests.helpers import TOLERANCE, assert_close, assert_same, normal, wide
+from tests.helpers import (
+    TOLERANCE,
+    assert_close,
+    assert_same,
+    dtype_of,
+    normal,
+    wide,
+)
 
 grad, workspace = kf.ops.group_norm_swish_grad, kf.ops.group_norm_swish_grad_workspace_size
 
@@ -41,10 +49,10 @@ def test_every_rank_in_both_layouts(engine, rank):
     t = arguments((2, 6, 3, 2, 1, 2, 2, 3)[:rank], dtype=dtype)
     expected = formula(**t, groups=3, scale=0.6)
     first = grad(**t, num_groups=3, swish_scale=0.6, engine=engine)
-    assert {result.dtype.name for result in first} == {dtype}
+    assert {dtype_of(result) for result in first} == {dtype}
     assert_close(first, expected, TOLERANCE[dtype])
 
-    t |= {name: np.moveaxis(t[name].numpy(), 1, -1) for name in ("x", "dy")}  # Strided, too.
+    t |= {name: ops.moveaxis(t[name], 1, -1) for name in ("x", "dy")}  # Strided, too.
     last = grad(**t, num_groups=3, data_format="NHWC", swish_scale=0.6, engine=engine)
     assert_close(last, [np.moveaxis(expected[0], 1, -1), *expected[1:]], TOLERANCE[dtype])
 
@@ -82,6 +90,6 @@ def test_refusals(function, change, message):
 def test_workspace_needs_no_data(native):
     shape = (64, 320, 2048, 2048)  # 340 GB, if it were real.
     shapes = [shape, (64, 32), (64, 32), shape, (320,), (320,)]
-    specs = [tf.TensorSpec(shape) for shape in shapes]
+    specs = [keras.KerasTensor(shape) for shape in shapes]
     assert 0 < workspace(*specs, 32, engine="native") < 1 << 24
     assert workspace(*specs, 32, engine="reference") > 4 * np.prod(shape)

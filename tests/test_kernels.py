@@ -1,14 +1,23 @@
 """Every kernel on every engine, against float64 formulas and finite differences."""
 
+import ml_dtypes
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from keras import ops
 
 import keras_fusednorm as kf
-from tests import oracles
-from tests.helpers import TOLERANCE, assert_close, normal, wide, with_gradients
+from tests import frameworks, oracles
+from tests.helpers import (
+    TOLERANCE,
+    assert_close,
+    dtype_of,
+    normal,
+    tensor,
+    wide,
+    with_gradients,
+)
 
 ACTIVATIONS = [None, "relu", "relu6", "leaky_relu", "silu", "hard_silu"]
 DTYPES = list(TOLERANCE)
@@ -28,13 +37,15 @@ def check_norm(engine, shape, axis, dtype="float32", activation=None, groups=0, 
 
     def fused(x, gamma, beta, residual=None):
         if groups:
-            return kf.ops.group_norm(x, gamma, beta, groups=groups, engine=engine, **options).y
+            return kf.ops.group_norm(
+                x, gamma, beta, groups=groups, residual=residual, engine=engine, **options
+            ).y
         return kf.ops.batch_norm(x, gamma, beta, residual=residual, engine=engine, **options).y
 
     dy = normal(shape, dtype, 4)
     dy = oracles.off_the_kinks(dy, oracle(dy)[1])
     actual = with_gradients(fused, [x, gamma, beta, *extra], dy=dy)
-    assert actual[0].dtype == actual[1].dtype == dtype
+    assert dtype_of(actual[0]) == dtype_of(actual[1]) == dtype
     assert_close(actual, oracle(dy)[0], TOLERANCE[dtype])
 
 
@@ -65,13 +76,13 @@ def test_batch_norm_in_half_precision(bn_engine, dtype, axis):
     ("shape", "axis", "groups"), [((3, 5, 4, 12), -1, 4), ((2, 6, 9, 5), 1, 2)]
 )
 def test_group_norm(engine, dtype, shape, axis, groups):
-    check_norm(engine, shape, axis, dtype, "swish", groups)
+    check_norm(engine, shape, axis, dtype, "swish", groups, residual=axis == 1)
 
 
 @pytest.mark.parametrize("size", [1, 2, 4, 5, 40])
 @pytest.mark.parametrize("axis", [1, -1])
-def test_lrn(engine, size, axis):
-    check_lrn(engine, (2, 7, 3, 11), axis, size)
+def test_lrn(own_engine, size, axis):
+    check_lrn(own_engine, (2, 7, 3, 11), axis, size)
 
 
 # Between them these reach every way that the native code cuts a tensor up: folded rows and their
@@ -88,7 +99,7 @@ NATIVE_SHAPES = [
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_native_norm_on_every_layout(isa, dtype):
     for index, (shape, axis, groups) in enumerate(NATIVE_SHAPES):
-        activation, residual = ACTIVATIONS[index % 6], not groups and index % 5 < 2
+        activation, residual = ACTIVATIONS[index % 6], index % 5 < 2
         check_norm("native", shape, axis, dtype, activation, groups, residual)
 
 
@@ -110,24 +121,28 @@ def test_native_lrn_on_every_layout(isa, dtype):
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_native_half_conversions_are_exact(isa, dtype):
-    """Every value survives the trip through float32, and every product rounds as TensorFlow's."""
-    x = tf.bitcast(tf.cast(tf.range(1 << 16), tf.uint16), dtype)[:, None]
-    x = tf.boolean_mask(x, ~((np.abs(wide(x)) < 1e-37) & (wide(x) != 0))[:, 0])  # TF flushes these.
-    for gamma in (1.0, 1.5, 0.7, 300.0):
-        y = kf.ops.batch_norm(x, [gamma], [0.0], [0.0], [1.0], epsilon=0, engine="native").y
-        np.testing.assert_array_equal(wide(y), wide(tf.cast(tf.cast(x, "float32") * gamma, dtype)))
+    """Every value survives the trip through float32, and every product rounds as NumPy's does."""
+    kind = getattr(ml_dtypes, dtype, np.float16)
+    with np.errstate(all="ignore"):
+        x = np.arange(1 << 16, dtype="uint16").view(kind).astype("float32")[:, None]
+        x = x[~((np.abs(x) < 1e-37) & (x != 0))[:, 0]]  # Some frameworks flush these.
+        for gamma in (1.0, 1.5, 0.7, 300.0):
+            y = kf.ops.batch_norm(
+                tensor(x, dtype), [gamma], [0.0], [0.0], [1.0], epsilon=0, engine="native"
+            ).y
+            np.testing.assert_array_equal(wide(y), wide((x * np.float32(gamma)).astype(kind)))
 
 
 def test_native_swish_over_the_whole_range(isa):
-    z = tf.constant(np.r_[-3e38, -1e4, np.linspace(-110, 110, 4001), 1e4, 3e38][:, None], "float32")
+    z = tensor(np.r_[-3e38, -1e4, np.linspace(-110, 110, 4001), 1e4, 3e38][:, None], "float32")
     y, dz = with_gradients(
         lambda z: kf.ops.batch_norm(z, None, None, [0.0], [1.0], epsilon=0, activation="swish").y,
         [z],
         dy=np.ones(z.shape),
     )
     value, slope = oracles.activate("swish", wide(z))
-    np.testing.assert_allclose(y, value, rtol=1e-6, atol=1e-30)
-    np.testing.assert_allclose(dz, slope, atol=2e-6)
+    np.testing.assert_allclose(wide(y), value, rtol=1e-6, atol=1e-30)
+    np.testing.assert_allclose(wide(dz), slope, atol=2e-6)
 
 
 @st.composite
@@ -153,8 +168,8 @@ def test_group_norm_property(engine, layout, dtype, activation, groups):
 
 @settings(max_examples=15)
 @given(layouts(0), st.sampled_from(DTYPES), st.integers(1, 9))
-def test_lrn_property(engine, layout, dtype, size):
-    check_lrn(engine, *layout, size, dtype)
+def test_lrn_property(own_engine, layout, dtype, size):
+    check_lrn(own_engine, *layout, size, dtype)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -182,14 +197,16 @@ def test_given_statistics_by_finite_differences(engine, activation):
 
 
 def test_mask_by_finite_differences(engine):
+    frameworks.keep_float64()
     layer = kf.FusedBatchNormalization(activation="swish", engine=engine, dtype="float64")
-    mask = tf.constant([[True, True, False], [True, False, True]])
+    mask = ops.convert_to_tensor([[True, True, False], [True, False, True]])
     assert kf.testing.check_gradients(layer, normal((2, 3, 2), "float64"), mask=mask).error < 1e-6
 
 
 @pytest.mark.parametrize("kind", ["group", "lrn"])
-def test_other_layers_by_finite_differences(engine, kind):
-    common = {"engine": engine, "dtype": "float64"}
+def test_other_layers_by_finite_differences(own_engine, kind):
+    frameworks.keep_float64()
+    common = {"engine": own_engine, "dtype": "float64"}
     layer = (
         kf.FusedGroupNormalization(2, activation="swish", swish_scale=1.7, **common)
         if kind == "group"
@@ -201,17 +218,13 @@ def test_other_layers_by_finite_differences(engine, kind):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 @pytest.mark.parametrize("mistake", ["no variance term", "unbiased count", "nan"])
 def test_the_checker_catches_a_wrong_formula(dtype, mistake):
-    @tf.custom_gradient
     def wrong(x):
-        mean, variance = tf.nn.moments(x, [0])
-        rstd = tf.math.rsqrt(variance + 1e-3)
-        x_hat = (x - mean) * rstd
-
-        def gradient(g):
-            share = {"no variance term": 0, "unbiased count": 8 / 7, "nan": np.nan}[mistake]
-            return rstd * (g - tf.reduce_mean(g, 0) - share * x_hat * tf.reduce_mean(g * x_hat, 0))
-
-        return x_hat, gradient
+        centered = x - ops.mean(x, 0)
+        variance = ops.sum(centered * centered, 0) / 8
+        share = {"no variance term": 0, "unbiased count": 8 / 7, "nan": 1}[mistake]
+        variance = ops.stop_gradient(variance) + share * (variance - ops.stop_gradient(variance))
+        hidden = ops.where(x > 9, ops.sqrt(x - 9), 0 * x) if mistake == "nan" else 0
+        return centered * (variance + 1e-3) ** -0.5 + hidden
 
     with pytest.raises(AssertionError, match=r"inputs\[0\].*worst element is \(\d, \d\)"):
         kf.testing.check_gradients(wrong, normal((8, 3), dtype))
@@ -244,16 +257,10 @@ def test_batch_norm_grad_is_the_gradient(bn_engine, training):
     assert_close(actual, expected[1:])
 
 
-def test_lrn_known_values(engine):
-    x, options = tf.constant([1.0, 2, 3, 4]), {"size": 3, "k": 1, "beta": 0.5, "engine": engine}
+def test_lrn_known_values(own_engine):
+    x, options = tensor([1.0, 2, 3, 4]), {"size": 3, "k": 1, "beta": 0.5, "engine": own_engine}
     y = kf.ops.local_response_norm(x, alpha=1, **options)
-    dx = kf.ops.local_response_norm_grad(tf.ones(4), x, alpha=1, **options)
-    np.testing.assert_allclose(y, [0.40825, 0.51640, 0.54772, 0.78446], atol=1e-5)
-    np.testing.assert_allclose(dx, [0.30578, 0.01675, -0.06599, 0.00240], atol=1e-5)
+    dx = kf.ops.local_response_norm_grad(ops.ones(4), x, alpha=1, **options)
+    np.testing.assert_allclose(wide(y), [0.40825, 0.51640, 0.54772, 0.78446], atol=1e-5)
+    np.testing.assert_allclose(wide(dx), [0.30578, 0.01675, -0.06599, 0.00240], atol=1e-5)
     assert_close(kf.ops.local_response_norm(x, alpha=3, average=True, **options), y)
-
-
-def test_lrn_is_tensorflows(engine):
-    x = normal((2, 3, 3, 20), std=30)
-    expected = with_gradients(lambda x: tf.nn.lrn(x, 2, 2.0, 1e-4, 0.75), [x])
-    assert_close(with_gradients(kf.LocalResponseNormalization(engine=engine), [x]), expected)

@@ -1,17 +1,28 @@
 """The fused layers beside the stock ones."""
 
+import contextlib
 import inspect
 import pickle
 
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 
 import keras_fusednorm as kf
 from keras_fusednorm.cli import demo
-from tests.helpers import TOLERANCE, assert_close, assert_same, normal, scramble, with_gradients
+from tests.frameworks import BACKEND, keep_float64
+from tests.helpers import (
+    TOLERANCE,
+    array,
+    assert_close,
+    assert_same,
+    dtype_of,
+    normal,
+    scramble,
+    tensor,
+    with_gradients,
+)
 
 
 def built(shape, *made):
@@ -21,10 +32,10 @@ def built(shape, *made):
     return made
 
 
-def step(layer, x, after=tf.identity, **kwargs):
+def step(layer, x, after=ops.copy, **kwargs):
     """The output, the gradients, and the weights afterwards."""
     results = with_gradients(lambda x: after(layer(x, **kwargs)), [x], layer.trainable_weights)
-    return [*results, *map(tf.convert_to_tensor, layer.weights)]
+    return [*results, *map(ops.copy, layer.weights)]
 
 
 @pytest.mark.parametrize(
@@ -66,11 +77,12 @@ OPTIONS = [
     {"center": False},
     {"scale": False},
     {"center": False, "scale": False, "epsilon": 0.5},
-    {"synchronized": True},
     {"gamma_initializer": "zeros", "moving_mean_initializer": "ones"},
     {"gamma_regularizer": "l2", "beta_regularizer": "l1", "activity_regularizer": "l2"},
     {"gamma_constraint": keras.constraints.MaxNorm(0.5), "beta_constraint": "non_neg"},
 ]
+if BACKEND == "tensorflow":
+    OPTIONS.append({"synchronized": True})
 if "renorm" in inspect.signature(layers.BatchNormalization.__init__).parameters:
     OPTIONS.append({"renorm": True})
 
@@ -79,11 +91,7 @@ if "renorm" in inspect.signature(layers.BatchNormalization.__init__).parameters:
 @pytest.mark.parametrize("kind", [kf.FusedBatchNormalization, kf.PackedBatchNormalization])
 @pytest.mark.matrix
 def test_every_stock_argument_trains_alike(kind, options):
-    if "renorm" in options and kind is kf.PackedBatchNormalization:
-        with pytest.raises(NotImplementedError, match="FusedBatchNormalization"):
-            kind(**options)
-        return
-    x, y, results = normal((16, 3)).numpy(), normal((16, 3), seed=1).numpy(), []
+    x, y, results = array((16, 3)), array((16, 3), seed=1), []
     for norm in (layers.BatchNormalization, kind):
         model = keras.Sequential([keras.Input((3,))])
         model.add(
@@ -100,6 +108,7 @@ def test_every_stock_argument_trains_alike(kind, options):
 
 @pytest.mark.parametrize("policy", ["float64", "mixed_float16", "mixed_bfloat16"])
 def test_dtype_policies(engine, policy):
+    keep_float64(policy == "float64")
     fused = kf.FusedBatchNormalization(dtype=policy, engine=engine)
     x = normal((8, 4, 5), fused.compute_dtype)
     stock, fused = built(x.shape, layers.BatchNormalization(dtype=policy), fused)
@@ -126,7 +135,7 @@ def test_group_norm_is_the_stock_layer(engine, run, options):
     fused = kf.FusedGroupNormalization(activation="swish", engine=engine, **options)
     stock, fused = built(x.shape, layers.GroupNormalization(**options), fused)
     assert_close(run(lambda: step(fused, x)), step(stock, x, keras.activations.swish))
-    assert_close(run(lambda: fused(x)), keras.activations.swish(stock(x)))  # No tape: portable ops.
+    assert_close(run(lambda: fused(x)), keras.activations.swish(stock(x)))  # No tape: plain ops.
 
 
 def test_a_mask_reaches_the_layer_beside_a_residual():
@@ -143,7 +152,10 @@ def test_a_mask_reaches_the_layer_beside_a_residual():
         )
         model = keras.Model([ids, extra], y)
         outputs.append(
-            model([tf.constant([[1, 2, 0, 0], [3, 4, 1, 0]]), normal((2, 4, 2))], training=True)
+            model(
+                [ops.convert_to_tensor([[1, 2, 0, 0], [3, 4, 1, 0]]), normal((2, 4, 2))],
+                training=True,
+            )
         )
     assert_close(*outputs)
 
@@ -160,35 +172,6 @@ def test_a_whole_network_matches_stock(bn_engine):
     assert_close(actual, expected, 1e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "op"),
-    [
-        ("auto", "FusednormForward"),
-        ("native", "FusednormBackward"),
-        ("xla", "PartitionedCall"),
-        ("cudnn", "FusedBatchNormGradV3"),
-    ],
-)
-def test_the_named_engine_is_the_one_that_runs(native, name, op):
-    layer = kf.FusedBatchNormalization(engine=name)
-    layer.build((8, 3))
-    graph = (
-        tf.function(lambda: step(layer, normal((8, 3)), training=True))
-        .get_concrete_function()
-        .graph
-    )
-    assert op in {operation.type for operation in graph.get_operations()}
-
-
-def test_a_named_engine_runs_or_raises(native):
-    layer = kf.FusedBatchNormalization(engine="native")
-    layer.build((8, 3))
-    with pytest.raises(kf.EngineUnavailableError, match="XLA cannot compile"):
-        tf.function(lambda x: layer(x, training=True), jit_compile=True)(normal((8, 3)))
-    with pytest.raises(kf.EngineUnavailableError, match="only batch norm"):
-        kf.FusedGroupNormalization(1, engine="cudnn")(normal((2, 3)))
-
-
 @pytest.mark.parametrize("kind", [kf.FusedBatchNormalization, kf.PackedBatchNormalization])
 def test_locked_gamma_and_beta(kind, tmp_path):
     model = keras.Sequential(
@@ -199,13 +182,19 @@ def test_locked_gamma_and_beta(kind, tmp_path):
     model.save(tmp_path / "m.keras")
     model = keras.saving.load_model(tmp_path / "m.keras")
     assert model.trainable_weights == []
-    assert_close(model(tf.constant([[2.0], [6.0]]), training=True), np.array([[-1.5], [2.5]]))
+    assert_close(model(tensor([[2.0], [6.0]]), training=True), np.array([[-1.5], [2.5]]))
     assert_close(model.layers[0].get_weights()[-2:], [np.array([2.0]), np.array([2.5])])
 
 
 PUBLIC_LAYERS = {
-    "FusedBatchNormalization": {"axis": 1, "activation": layers.LeakyReLU(0.1), "engine": "xla"},
+    "FusedBatchNormalization": {
+        "axis": 1,
+        "activation": layers.LeakyReLU(0.1),
+        "engine": "reference",
+    },
     "FusedGroupNormalization": {"groups": 2, "activation": "swish", "swish_scale": 2.0},
+    "FusedLayerNormalization": {"axis": [1, 2], "center": False},
+    "FusedRMSNormalization": {"epsilon": 0.1},
     "LocalResponseNormalization": {"size": 2, "alpha": 0.5, "average": True},
     "PackedBatchNormalization": {"activation": "relu6", "scale": False},
     "PackedLSTM": {"units": 3, "num_layers": 2, "bidirectional": True, "dropout": 0.1},
@@ -228,18 +217,21 @@ def test_every_public_layer_is_listed():
 @pytest.mark.matrix
 def test_layer_contract(name, policy, tmp_path):
     keras.config.set_dtype_policy(policy)
-    kind, x = getattr(kf, name), normal((4, 5, 6)).numpy()
+    kind, x = getattr(kf, name), array((4, 5, 6))
     model = keras.Sequential([keras.Input((5, 6)), layers.Dense(6), kind(**PUBLIC_LAYERS[name])])
-    layer = model.layers[1]
+    layer = model.layers[-1]
+    assert isinstance(layer, kind)
     y = model(x)
-    assert (y.shape[1:], y.dtype) == (model.output_shape[1:], layer.compute_dtype)
+    assert (tuple(y.shape[1:]), dtype_of(y)) == (model.output_shape[1:], layer.compute_dtype)
     assert kind.from_config(layer.get_config()).get_config() == layer.get_config()
     model.summary(print_fn=lambda line: None, expand_nested=True)
 
     model.compile("adam", "mse")
-    before = model.get_weights()
-    model.train_on_batch(x, np.ones(y.shape))
-    assert not np.array_equal(before[0], model.get_weights()[0])
+    before = [weight.numpy() for weight in (*layer.trainable_weights, model.layers[0].kernel)]
+    for _ in range(3 if policy == "float32" else 12):  # Loss scaling skips the first few.
+        model.train_on_batch(x, array((4, *y.shape[1:]), seed=1))
+    for old, weight in zip(before, (*layer.trainable_weights, model.layers[0].kernel)):
+        assert not np.array_equal(old, weight.numpy()), weight.path
     model.save(tmp_path / "m.keras")
     for copy in (keras.saving.load_model(tmp_path / "m.keras"), pickle.loads(pickle.dumps(model))):
         assert isinstance(copy.layers[1], kind)
@@ -249,14 +241,14 @@ def test_layer_contract(name, policy, tmp_path):
 @pytest.mark.parametrize(
     ("make", "message"),
     [
-        (lambda: kf.FusedBatchNormalization(axis=4)(tf.ones((2, 3))), "`axis` must name"),
+        (lambda: kf.FusedBatchNormalization(axis=4)(ops.ones((2, 3))), "`axis` must name"),
         (lambda: kf.FusedBatchNormalization()(keras.Input((None,))), "known size"),
         (lambda: kf.FusedBatchNormalization(engine="fast"), "'native', 'xla'"),
         (lambda: kf.FusedBatchNormalization(activation="rleu"), "rleu"),
         (lambda: kf.FusedBatchNormalization(epsilon=-1), "epsilon"),
         (lambda: kf.FusedBatchNormalization(lock_gamma_beta=2), "pair"),
         (
-            lambda: kf.FusedBatchNormalization()(tf.ones((2, 3)), residual=tf.ones((1, 3))),
+            lambda: kf.FusedBatchNormalization()(ops.ones((2, 3)), residual=ops.ones((1, 3))),
             "`residual` must have shape",
         ),
         (
@@ -265,21 +257,48 @@ def test_layer_contract(name, policy, tmp_path):
         ),
         (
             lambda: kf.FusedBatchNormalization()(
-                tf.ones((2, 3)), training=True, mask=tf.ones(5, bool)
+                ops.ones((2, 3)), training=True, mask=ops.ones(5, "bool")
             ),
             "`mask` must broadcast",
         ),
-        (lambda: built((2, 3), kf.FusedBatchNormalization())[0](tf.ones((2, 2, 3))), "ndim"),
-        (lambda: kf.FusedGroupNormalization(4)(tf.ones((2, 6))), "Try groups=2"),
-        (lambda: kf.FusedGroupNormalization(1, axis=0)(tf.ones((2, 6))), "batch axis"),
+        (lambda: built((2, 3), kf.FusedBatchNormalization())[0](ops.ones((2, 2, 3))), "ndim"),
+        (lambda: kf.FusedGroupNormalization(4)(ops.ones((2, 6))), "Try groups=2"),
+        (lambda: kf.FusedGroupNormalization(1, axis=0)(ops.ones((2, 6))), "batch axis"),
         (lambda: kf.FusedGroupNormalization(activation="relu", swish_scale=2), "swish_scale"),
         (lambda: kf.LocalResponseNormalization(size=0), "`size`"),
         (lambda: kf.LocalResponseNormalization(k=-1), "`k`"),
-        (lambda: kf.ops.batch_norm(tf.ones((2, 3)), tf.ones(4)), "`gamma` must have shape"),
-        (lambda: kf.ops.batch_norm(tf.ones((2, 3)), mean=tf.ones(3)), "both"),
-        (lambda: kf.ops.batch_norm(tf.ones((2, 3), "int32")), "Cast it"),
+        (lambda: kf.ops.batch_norm(ops.ones((2, 3)), ops.ones(4)), "`gamma` must have shape"),
+        (lambda: kf.ops.batch_norm(ops.ones((2, 3)), mean=ops.ones(3)), "both"),
+        (lambda: kf.ops.batch_norm(ops.ones((2, 3), "int32")), "Cast it"),
     ],
 )
 def test_bad_input(make, message):
     with pytest.raises((ValueError, TypeError), match=message):
         make()
+
+
+def test_axis_as_keras_2_wrote_it():
+    stock, fused = built((4, 2, 2, 3), layers.BatchNormalization(), kf.FusedBatchNormalization([3]))
+    assert_close(fused(normal((4, 2, 2, 3))), stock(normal((4, 2, 2, 3))))
+    with pytest.raises(ValueError, match="one axis"):
+        kf.FusedBatchNormalization([1, 3])
+
+
+@pytest.mark.parametrize("name", PUBLIC_LAYERS)
+def test_rematerialization(name):
+    def trained(scope):
+        with scope:
+            x = keras.Input((5, 6))
+            layer = getattr(kf, name)(
+                **{**PUBLIC_LAYERS[name], **({"dropout": 0} if "LSTM" in name else {})}
+            )
+            second = {"FusedGroupNormalization": "residual", "FusedRMSNormalization": "pre_add"}
+            hidden = layers.Dense(6, use_bias=False)(x)
+            model = scramble(
+                keras.Model(x, layer(hidden, **{second[name]: hidden} if name in second else {}))
+            )
+        model.compile("sgd", "mse")
+        model.train_on_batch(array((4, 5, 6)), array((4, *model.output_shape[1:])))
+        return model.trainable_weights
+
+    assert_close(trained(keras.RematScope(mode="full")), trained(contextlib.nullcontext()))

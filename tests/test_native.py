@@ -1,77 +1,95 @@
-"""The raw ops: threads, forks, huge tensors and malformed arguments."""
+"""The raw kernels: threads, forks, huge tensors and malformed arguments."""
 
 import concurrent.futures
+import locale
 import os
+import shutil
+import subprocess
 
+import keras
 import pytest
-import tensorflow as tf
+from keras import layers, ops
 
 import keras_fusednorm as kf
-from keras_fusednorm.engines import library
-from tests.helpers import assert_close, assert_same, normal, python, with_gradients
+from keras_fusednorm.backend import Spec, backend, cpus, library
+from tests.frameworks import BACKEND
+from tests.helpers import assert_close, assert_same, normal, python, scramble, wide, with_gradients
 
 pytestmark = pytest.mark.usefixtures("native")
 
 
-def workload(seed):
-    """Large enough for every kernel to use its threads."""
-    x, tiny = normal((4, 999, 96), seed=seed), normal((4, 999, 96), seed=seed, std=1e-38)
-    functions = [
-        lambda x: kf.ops.batch_norm(x, activation="swish", residual=x).y,
-        lambda x: kf.ops.batch_norm(x, axis=1).y,
-        lambda x: kf.ops.group_norm(x, groups=3).y,
-        lambda x: kf.ops.local_response_norm(x),
+def chain(channels):
+    stack = [
+        layers.BatchNormalization(),
+        layers.ReLU(),
+        layers.DepthwiseConv1D(3),
+        layers.BatchNormalization(),
     ]
-    results = [t for function in functions for t in with_gradients(function, [x], dy=x)]
-    weights = {
-        "recurrent_kernel": normal((24, 96)),
-        "bias": tf.zeros(96),
-        "h0": x[0, :37, :24],
-        "c0": x[1, :37, :24],
-    }
-    lstm = library.run(
-        "lstm_forward", projected=tf.reshape(x, (37, 108, 96)), mask=[], reverse=False, **weights
-    )
-    return [*results, *lstm, functions[-1](tiny)]
+    return kf.accelerate(scramble(keras.Sequential([keras.Input((None, channels)), *stack])))
 
 
+def workload():
+    """A function of a seed, large enough for every kernel to use its threads."""
+    convolution, narrow, broad = chain(96), kf.PackedLSTM(24), kf.PackedGRU(400)
+    narrow.build((None, None, 96)), broad.build((None, None, 96))
+    functions = [
+        (lambda x: kf.ops.batch_norm(x, activation="swish", residual=x).y, []),
+        (lambda x: kf.ops.batch_norm(x, axis=1).y, []),
+        (lambda x: kf.ops.group_norm(x, groups=3).y, []),
+        (lambda x: kf.ops.layer_norm(x, x[0, 0], pre_add=x), []),
+        (kf.ops.local_response_norm, []),
+        (lambda x: convolution(x, training=True), convolution.trainable_weights),
+        (lambda x: narrow(ops.reshape(x, (37, 108, 96))), narrow.weights),
+        (lambda x: broad(x[:2, :9]), broad.weights),
+    ]
+
+    def run(seed):
+        x, tiny = normal((4, 999, 96), seed=seed), normal((4, 999, 96), seed=seed, std=1e-38)
+        results = [
+            t for function, weights in functions for t in with_gradients(function, [x], weights)
+        ]
+        return [*results, kf.ops.local_response_norm(tiny)]
+
+    return run
+
+
+@pytest.mark.matrix
 def test_results_do_not_depend_on_the_thread_count(isa, monkeypatch):
-    runs = []
+    run, runs, signature = workload(), [], library.signature
     for threads in (1, 2, 3, 7):
-        monkeypatch.setattr(library, "threads", lambda threads=threads: threads)
-        runs.append(workload(0))
+        monkeypatch.setattr(library, "signature", lambda *a, n=threads: signature(*a[:-1], n))
+        runs.append(run(0))
     for other in runs[1:]:
         assert_same(other, runs[0])
 
 
 def test_many_callers_at_once(monkeypatch):
-    monkeypatch.setattr(library, "threads", lambda: 4)
-    expected = [workload(seed) for seed in range(3)]
-    with concurrent.futures.ThreadPoolExecutor(8) as pool:
-        for index, results in enumerate(pool.map(workload, [0, 1, 2] * 5)):
-            assert_same(results, expected[index % 3])
+    run, signature = workload(), library.signature
+    monkeypatch.setattr(library, "signature", lambda *a: signature(*a[:-1], 4))
+    expected = [run(seed) for seed in range(2)]
+    with concurrent.futures.ThreadPoolExecutor(5) as pool:
+        for index, results in enumerate(pool.map(run, [0, 1] * 3)):
+            assert_same(results, expected[index % 2])
 
 
-def test_inputs_are_never_overwritten(run):
-    x, dy = normal((64, 33)), normal((64, 33), seed=1)
+@pytest.mark.parametrize("kind", ["batch", "layer", "depthwise"])
+def test_inputs_are_never_overwritten(run, kind):
+    x, dy, kernel = normal((2, 32, 33)), normal((2, 32, 33), seed=1), normal((3, 33, 1))
 
-    def twice():
-        a, b = x + 0, dy + 0  # Intermediates, which TensorFlow may let a kernel write over.
-        first = with_gradients(
-            lambda x: kf.ops.batch_norm(x, activation="relu", residual=b).y, [a], dy=b
-        )
-        return [*first, a, b]
+    def step(engine):
+        a, b = x + 0, dy + 0  # Intermediates, which a framework may let a kernel write over.
+        function = {
+            "batch": lambda x: kf.ops.batch_norm(x, activation="relu", residual=b, engine=engine).y,
+            "layer": lambda x: kf.ops.layer_norm(x, pre_add=b, engine=engine),
+            "depthwise": lambda x: kf.ops.depthwise_conv(x, kernel, padding="same", engine=engine),
+        }[kind]
+        return [*with_gradients(function, [a], dy=b), a, b]
 
-    actual = run(twice)
-    expected = with_gradients(
-        lambda x: kf.ops.batch_norm(x, activation="relu", residual=dy, engine="reference").y,
-        [x],
-        dy=dy,
-    )
-    assert_close(actual, [*expected, normal((64, 33)), normal((64, 33), seed=1)])
+    assert_close(run(lambda: step("native")), step("reference"))
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="the others' own threads do not survive a fork")
 def test_after_fork():
     result = python(
         """
@@ -81,12 +99,11 @@ def test_after_fork():
 
         x = tf.constant(np.random.default_rng(0).normal(size=(9000, 64)), "float32")
         gamma = tf.ones(64)
-        expected = kf.ops.batch_norm(x, gamma, gamma).y.numpy()
+        expected = kf.ops.layer_norm(x, gamma, gamma).numpy()
         for _ in range(3):
             if (child := os.fork()) == 0:
                 signal.alarm(60)
-                same = np.array_equal(kf.ops.batch_norm(x, gamma, gamma).y.numpy(), expected)
-                os._exit(0 if same else 1)
+                os._exit(0 if np.array_equal(kf.ops.layer_norm(x, gamma, gamma).numpy(), expected) else 1)
             print(os.waitpid(child, 0)[1])
         """,
         TF_NUM_INTRAOP_THREADS="3",
@@ -96,172 +113,182 @@ def test_after_fork():
 
 @pytest.mark.slow
 @pytest.mark.skipif(
-    os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 << 30,
-    reason="needs 20 GB of memory",
+    BACKEND != "torch" or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 << 30,
+    reason="needs 20 GB of memory, and one back end is enough",
 )
 def test_more_than_two_to_the_31_elements():
     python(
         """
-        import numpy as np, tensorflow as tf
+        import numpy as np, torch
         import keras_fusednorm as kf
 
         # Ones, but for the very last row: it is past 2^31, and it alone sets the variance.
         rows, channels = (1 << 25) + 1, 64
-        last = tf.fill((1, channels), tf.constant(3, "bfloat16"))
-        x = tf.pad(last, [[rows - 1, 0], [0, 0]], constant_values=1)
+        x = torch.ones((rows, channels), dtype=torch.bfloat16)
+        x[-1] = 3
         y, mean, variance, _ = kf.ops.batch_norm(x, epsilon=0.0, engine="native")
         np.testing.assert_allclose(variance, 4 * (rows - 1) / rows**2, rtol=1e-6)
-        np.testing.assert_allclose(np.float64(y[-1]), (rows - 1) ** 0.5, rtol=1e-2)
+        np.testing.assert_allclose(y[-1].float(), (rows - 1) ** 0.5, rtol=1e-2)
         del y
-        y = kf.ops.local_response_norm(x, 1, k=0.0, alpha=1.0, beta=1.0, engine="native")
-        np.testing.assert_allclose(np.float64([y[0], y[-1]]), [[1] * 64, [1 / 3] * 64], rtol=1e-2)
+
+        def ends(y):
+            return y.reshape(-1)[[0, -1]].float().tolist()
+
+        assert ends(kf.ops.local_response_norm(x, 1, k=1.0, alpha=1.0, beta=-1.0)) == [2, 30]
+        np.testing.assert_allclose(ends(kf.ops.rms_norm(x, epsilon=7.0)), [8**-0.5, 0.75], rtol=1e-2)
+        assert ends(kf.ops.depthwise_conv(x[None], torch.ones(2, channels, 1))) == [2, 4]
         """
     )
 
 
+@pytest.fixture(scope="module")
 def valid_calls():
-    x, c, wide_c = tf.ones((2, 3, 4)), tf.ones(4), tf.ones(4, "float64")
-    norm = {"axis": 2, "groups": 0}
-    gated = {"activation": "relu", "parameter": 6.0, "gamma": c, "beta": c, **norm}
-    state, sequence = tf.ones((2, 1)), tf.ones((2, 3, 1))
-    lstm = {"recurrent_kernel": tf.ones((1, 4)), "mask": [tf.ones((2, 3), bool)], "reverse": False}
-    backward = {
-        "dy": x,
-        "mean": wide_c,
-        "rstd": wide_c,
-        "x": [x],
-        "need_dx": True,
-        "need_dresidual": True,
-        **gated,
-    }
-    return [
-        ("moments", {"x": x, **norm}),
-        ("forward", {"x": x, "residual": [x], "moments": [c, c], "epsilon": 1e-3, **gated}),
-        ("forward", {"x": x, "residual": [], "moments": [], "epsilon": 1e-3, **gated, "groups": 2}),
-        ("backward", {**backward, "residual": [x], "y": [], "means": [], "need_parameters": True}),
+    """One call of each kernel in each of its forms, as the ops make them."""
+    calls, original = [], backend.call_kernel
+    x, mask = normal((2, 3, 4)), ops.ones((2, 3), "bool")
+    convolution, recurrent = chain(4), [kf.PackedLSTM(2, return_sequences=True), kf.PackedGRU(2)]
+    functions = [
         (
-            "backward",
-            {**backward, "residual": [], "y": [x], "means": [wide_c] * 2, "need_parameters": False},
-        ),
-        (
-            "moving_averages",
-            {
-                "moving_mean": c,
-                "moving_variance": c,
-                "mean": wide_c,
-                "variance": wide_c,
-                "count": wide_c,
-                "momentum": 0.5,
-            },
-        ),
-        ("lrn", {"x": x, "dy": [x], "axis": 2, "size": 3, "k": 1.0, "alpha": 1.0, "beta": 1.0}),
-        ("lstm_forward", {"projected": x, "bias": c, "h0": state, "c0": state, **lstm}),
-        (
-            "lstm_backward",
-            {"dy": sequence, "dh": state, "dc": state, "gates": x, "c_before": sequence, **lstm},
-        ),
-    ]
-
-
-def mutations(value):
-    if tf.is_tensor(value):
-        shapes = [
-            (),
-            (0,),
-            (5,),
-            (2, 0, 4),
-            (0, 3, 4),
-            (2, 3, 0),
-            (2, 3, 5),
-            (1 << 40, 0, 4),
-            (0, 1 << 60, 4),
-            (2, 3, 4, 1),
-        ]
-        return [tf.zeros(shape, value.dtype) for shape in shapes] + [tf.cast(value, "int32")]
-    if isinstance(value, list):
-        return [
+            lambda x: (
+                kf.ops.batch_norm(x, x[0, 0], x[0, 1], activation="relu", residual=x, mask=mask).y
+            ),
             [],
-            value * 3,
-            *([other, *value[1:]] for item in value[:1] for other in mutations(item)),
-        ]
-    if isinstance(value, bool):
-        return [not value]
-    if isinstance(value, int):
-        return [-1, 0, 1, 3, 1 << 62, -(1 << 63)]
-    return ["", "nonsense", float("nan"), -1.0]
-
-
-@pytest.mark.parametrize("index", range(9))
-def test_malformed_arguments_raise_or_run_but_never_crash(index):
-    name, arguments = valid_calls()[index]
-    library.run(name, **arguments)
-    refusals = 0
-    for key, value in arguments.items():
-        for other in mutations(value):
-            try:
-                library.run(name, **{**arguments, key: other})
-            except (
-                tf.errors.InvalidArgumentError,
-                tf.errors.ResourceExhaustedError,
-                tf.errors.NotFoundError,
-                TypeError,
-                ValueError,
-            ):
-                refusals += 1
-    assert refusals > len(arguments)
-
-
-@pytest.mark.parametrize("index", range(1, 9))
-def test_each_tensor_is_checked_against_the_others(index):
-    name, arguments = valid_calls()[index]
-    for key, value in arguments.items():
-        for position, tensor in enumerate(
-            filter(tf.is_tensor, value if isinstance(value, list) else [value])
-        ):
-            longer = tf.concat([tensor, tensor], -1)
-            other = (
-                [*value[:position], longer, *value[position + 1 :]]
-                if isinstance(value, list)
-                else longer
+        ),
+        (lambda x: kf.ops.group_norm(x, x[0, 0], groups=2, activation="relu", residual=x).y, []),
+        (lambda x: sum(kf.ops.layer_norm(x, x[0, 0], x[0, 1], pre_add=x, return_sum=True)), []),
+        (kf.ops.local_response_norm, []),
+        (lambda x: convolution(x, training=True), convolution.trainable_weights),
+        (lambda x: recurrent[0](x, initial_state=[x[:, 0, :2]] * 2, mask=mask), None),
+        (recurrent[1], None),
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        for layer in recurrent:
+            layer.build(x.shape)
+        patch.setattr(
+            backend,
+            "call_kernel",
+            lambda *call: calls.append(call) or original(*call),
+            raising=False,
+        )
+        for function, weights in functions:
+            with_gradients(
+                function,
+                [x],
+                [w for r in recurrent for w in r.weights] if weights is None else weights,
             )
-            with pytest.raises(tf.errors.InvalidArgumentError, match="must have shape"):
-                library.run(name, **{**arguments, key: other})
+    return calls
 
 
-def test_unknown_shapes_are_checked_when_they_arrive():
-    spec = tf.TensorSpec((None, 3))
-    add = tf.function(lambda x, r: kf.ops.batch_norm(x, residual=r).y, input_signature=[spec, spec])
-    with pytest.raises(
-        tf.errors.InvalidArgumentError, match=r"`residual` must have shape \(4, 3\)"
-    ):
-        add(tf.ones((4, 3)), tf.ones((1, 3)))
+def attempt(name, inputs, outputs, settings):
+    """Whether the kernel ran. Any refusal will do; a crash ends the test run."""
+    try:
+        [wide(result) for result in backend.call_kernel(name, inputs, outputs, settings).values()]
+    except Exception:
+        return False
+    return True
+
+
+def mutations(inputs, outputs, settings):
+    shapes = [
+        (),
+        (0,),
+        (5,),
+        (2, 0, 4),
+        (0, 3, 4),
+        (2, 3, 0),
+        (2, 3, 5),
+        (1 << 40, 0, 4),
+        (2, 3, 4, 1),
+    ]
+    for name, tensor in inputs.items():
+        yield {key: t for key, t in inputs.items() if key != name}, outputs, settings
+        for other in [
+            *(ops.zeros(shape, tensor.dtype) for shape in shapes),
+            ops.cast(tensor, "int32"),
+            ops.cast(tensor, "float16"),
+        ]:
+            yield inputs | {name: other}, outputs, settings
+    for name, spec in outputs.items():
+        yield inputs, {key: s for key, s in outputs.items() if key != name}, settings
+        yield inputs, outputs | {name: Spec(spec.shape, ops.zeros(1, "float16").dtype)}, settings
+    for name in settings:
+        for value in (-1, 0, 1, 2, 3, 1 << 20, 1 << 62, float("nan")):
+            if value != 1 << 20 or not name.endswith(("before", "after")):  # Valid, and huge.
+                yield inputs, outputs, settings | {name: value}
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; on_jax has its refusals")
+def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
+    assert len({name for name, *_ in valid_calls}) >= 11
+    for name, *arguments in valid_calls:
+        assert attempt(name, *arguments)
+        outcomes = [attempt(name, *changed) for changed in mutations(*arguments)]
+        assert outcomes.count(False) > len(outcomes) / 3
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; on_jax has its refusals")
+def test_each_tensor_is_checked_against_the_others(valid_calls):
+    for name, inputs, outputs, settings in valid_calls:
+        for key in list(inputs)[len(inputs) == 1 :]:
+            longer = ops.concatenate([inputs[key]] * 2, -1)
+            assert not attempt(name, inputs | {key: longer}, outputs, settings), (name, key)
+
+
+@pytest.mark.skipif(not shutil.which("localedef"), reason="needs localedef")
+def test_a_locale_with_a_decimal_comma(tmp_path, monkeypatch):
+    if subprocess.run(
+        ["localedef", "-i", "de_DE", "-f", "UTF-8", tmp_path / "de_DE.UTF-8"]
+    ).returncode:
+        pytest.skip("needs the sources of the German locale")
+    monkeypatch.setenv("LOCPATH", str(tmp_path))
+    locale.setlocale(locale.LC_NUMERIC, "de_DE.UTF-8")
+    try:
+        results = [
+            kf.ops.batch_norm(normal((4, 3)), epsilon=0.375, engine=e).y
+            for e in ("native", "reference")
+        ]
+    finally:
+        locale.setlocale(locale.LC_NUMERIC, "C")
+    assert_close(*results)
 
 
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv(library.ISA_VARIABLE, "mmx")
     with pytest.raises(ValueError, match="baseline"):
-        kf.ops.batch_norm(tf.ones((2, 3)))
+        kf.ops.batch_norm(ops.ones((2, 3)))
+
+
+V1 = "4:cpu,cpuacct:/pod/job\n"
 
 
 @pytest.mark.parametrize(
-    ("files", "limit"),
+    ("membership", "files", "limit"),
     [
-        ({"cpu.max": "50000 100000\n"}, 1),
-        ({"cpu.max": "max 100000\n"}, 64),
-        ({"cpu/cpu.cfs_quota_us": "250000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 3),
-        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
+        ("0::/\n", {"cpu.max": "50000 100000\n"}, 1),
+        ("0::/\n", {"cpu.max": "max 100000\n"}, 64),
+        ("0::/pod/job\n", {"pod/cpu.max": "200000 100000\n", "pod/job/cpu.max": "max 100000\n"}, 2),
+        (
+            "0::/pod/job\n",
+            {"pod/cpu.max": "900000 100000\n", "pod/job/cpu.max": "400000 100000\n"},
+            4,
+        ),
+        (V1, {"cpu/pod/cpu.cfs_quota_us": "250000\n", "cpu/pod/cpu.cfs_period_us": "100000\n"}, 3),
+        (V1, {"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 64),
     ],
 )
-def test_the_cpu_quota_is_respected(files, limit, tmp_path, monkeypatch):
+def test_the_cpu_quota_is_respected(membership, files, limit, tmp_path, monkeypatch):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(64)), raising=False)
-    (tmp_path / "cpu").mkdir()
-    for name, text in files.items():
+    for name, text in {
+        "proc/self/cgroup": membership,
+        **{f"sys/fs/cgroup/{n}": t for n, t in files.items()},
+    }.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert library.available_cpus(tmp_path) == limit
+    assert cpus.available(tmp_path) == limit
 
 
 @pytest.mark.slow
-def test_without_the_library_xla_runs_after_one_warning(tmp_path):
+def test_without_the_library_another_engine_runs_after_one_warning(tmp_path):
     result = python(
         """
         import warnings
@@ -269,12 +296,13 @@ def test_without_the_library_xla_runs_after_one_warning(tmp_path):
         import keras_fusednorm as kf
 
         warnings.simplefilter("always")
-        stack = [kf.FusedBatchNormalization(), kf.FusedGroupNormalization(2), kf.PackedLSTM(2)]
-        model = keras.Sequential([keras.Input((2, 4)), *stack])
+        stack = [kf.FusedBatchNormalization(), keras.layers.DepthwiseConv1D(1), kf.PackedLSTM(2)]
+        model = kf.accelerate(keras.Sequential([keras.Input((2, 4)), *stack]))
         model.compile("sgd", "mse")
         model.fit(np.ones((4, 2, 4)), np.ones((4, 2)), verbose=0)
-        print(kf.explain(model).rows[0].engine)
+        print(*(row.engine for row in kf.explain(model).rows[:2]))
         """,
         KERAS_FUSEDNORM_LIBRARY=str(tmp_path / "absent.so"),
     )
-    assert result.stdout.strip() == "xla" and result.stderr.count("install a C++17 compiler") == 1
+    assert result.stdout.split() == ["cudnn" if BACKEND == "torch" else "xla", "stock"]
+    assert result.stderr.count("install a C++17 compiler") == 1

@@ -2,18 +2,25 @@
 
 import numpy as np
 import pytest
-import tensorflow as tf
-from tensorflow.python.framework import config
+from keras import ops
 
 import keras_fusednorm as kf
 from tests import oracles
-from tests.helpers import assert_close, assert_same, normal, wide, with_gradients
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    dtype_of,
+    normal,
+    tensor,
+    wide,
+    with_gradients,
+)
 
 NAN = float("nan")
 
 
 def column(values, dtype="float32"):
-    return tf.constant(np.reshape(values, (-1, 1)), dtype)
+    return tensor(np.reshape(values, (-1, 1)), dtype)
 
 
 def train(engine, x, weights=None, mask=None, dy=None, **options):
@@ -21,13 +28,15 @@ def train(engine, x, weights=None, mask=None, dy=None, **options):
     layer = kf.FusedBatchNormalization(engine=engine, **{"momentum": 0.0, **options})
     layer.build(x.shape)
     for name, value in (weights or {}).items():
-        getattr(layer, name).assign(value)
+        getattr(layer, name).assign(np.float32(value))
     y, dx, dgamma, dbeta = with_gradients(
         lambda x: layer(x, training=True, mask=mask), [x], layer.trainable_weights, dy
     )
     stats = np.array(layer.get_weights()[2:]).squeeze()
     return type(
-        "Step", (), {"y": wide(y), "dtype": y.dtype, "grads": [dx, dgamma, dbeta], "stats": stats}
+        "Step",
+        (),
+        {"y": wide(y), "dtype": dtype_of(y), "grads": [dx, dgamma, dbeta], "stats": stats},
     )
 
 
@@ -46,28 +55,23 @@ def test_large_mean_small_variance(bn_engine, mean, std, axis):
     assert_close([step.y, *step.grads], exact(x, epsilon=1e-7, axis=axis), 1e-4)
 
 
-@pytest.mark.parametrize("how", ["jit", "portable", "eager"])
-@pytest.mark.parametrize("groups", [0, 2])
-def test_large_mean_on_every_path(how, groups):
+@pytest.mark.parametrize("enabled", [True, False], ids=["kernels", "plain"])
+@pytest.mark.parametrize("kind", ["batch", "frozen", "group"])
+def test_large_mean_on_every_path(run, enabled, kind):
     x = normal((2, 32, 32, 8), mean=500, std=0.05)
-    if how == "portable" and not groups:
-        mean, variance = wide(x).mean((0, 1, 2)).astype("float32"), wide(x).var((0, 1, 2))
-        layer = kf.FusedBatchNormalization(epsilon=1e-7)
-        layer.build(x.shape)
-        layer.set_weights([np.ones(8), np.zeros(8), mean, variance])
-        assert_close(tf.function(layer)(x), (wide(x) - mean) / np.sqrt(variance + 1e-7))
-        return
+    mean, variance = wide(x).mean((0, 1, 2)).astype("float32"), wide(x).var((0, 1, 2))
     layer = (
         kf.FusedGroupNormalization(2, epsilon=1e-7)
-        if groups
+        if kind == "group"
         else kf.FusedBatchNormalization(epsilon=1e-7)
     )
-
-    def call(x):
-        return layer(x, training=how != "portable")
-
-    y = call(x) if how == "eager" else tf.function(call, jit_compile=how == "jit")(x)
-    assert_close(y, exact(x, epsilon=1e-7, groups=groups)[0])
+    layer.build(x.shape)
+    expected = exact(x, epsilon=1e-7, groups=2 * (kind == "group"))[0]
+    if kind == "frozen":
+        layer.set_weights([np.ones(8), np.zeros(8), mean, variance])
+        expected = (wide(x) - mean) / np.sqrt(variance + 1e-7)
+    with kf.kernels(enabled):
+        assert_close(run(lambda: layer(x, training=kind != "frozen")), expected)
 
 
 @pytest.mark.parametrize("constant", [1e15, -3e38, 0.1])
@@ -80,7 +84,7 @@ def test_a_constant_gives_beta(bn_engine, constant, size):
 
 def test_a_constant_gives_beta_in_group_norm(engine):
     y = kf.ops.group_norm(
-        tf.fill((2, 77, 6), 1e15), beta=tf.fill([6], 0.5), groups=2, engine=engine
+        ops.full((2, 77, 6), 1e15), beta=ops.full((6,), 0.5), groups=2, engine=engine
     ).y
     assert (wide(y) == 0.5).all()
 
@@ -89,69 +93,71 @@ def test_a_constant_gives_beta_in_group_norm(engine):
 def test_outliers_where_the_first_guess_looks(bn_engine, position):
     x = wide(normal((1000, 2), mean=5))
     x[[position, 190, 530]] = 3000
-    x = tf.constant(x, "float32")
+    x = tensor(x, "float32")
     step = train(bn_engine, x)
     assert_close([step.y, *step.grads], exact(x))
 
 
 def test_millions_of_values_per_channel(bn_engine):
-    x = tf.constant(np.random.default_rng(0).uniform(10, 11, (4, 1024, 1024, 3)), "float32")
+    x = tensor(np.random.default_rng(0).uniform(10, 11, (4, 1024, 1024, 3)), "float32")
     step = train(bn_engine, x)
     assert_close([step.y, *step.grads], exact(x), 5e-5)
 
 
 def test_one_value_per_channel(bn_engine):
-    step = train(bn_engine, tf.constant([[[[2.0, -3.0]]]]), {"beta": [0.5, 1]}, momentum=0.99)
+    step = train(bn_engine, tensor([[[[2.0, -3.0]]]]), {"beta": [0.5, 1]}, momentum=0.99)
     assert_close([step.y.ravel(), step.stats[1]], [np.array([0.5, 1]), np.array([0.99, 0.99])])
     assert_close(step.grads[0], np.zeros((1, 1, 1, 2)))
 
 
 def test_the_moving_variance_is_biased(bn_engine):
-    step = train(bn_engine, tf.reshape([2.0, 4, 6, 8], (4, 1, 1, 1)), momentum=0.9)
+    step = train(bn_engine, tensor(np.reshape([2.0, 4, 6, 8], (4, 1, 1, 1))), momentum=0.9)
     assert_close(step.stats, np.array([0.5, 1.4]))
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 4, 3), (2, 0, 3)])
 def test_an_empty_batch_changes_nothing(bn_engine, shape):
-    step = train(bn_engine, tf.zeros(shape), {"moving_mean": [1, 2, 3]}, activation="relu")
+    step = train(bn_engine, ops.zeros(shape), {"moving_mean": [1, 2, 3]}, activation="relu")
     assert step.y.shape == shape
     assert_same([*step.grads[1:], step.stats], [np.zeros(3), np.zeros(3), [[1.0, 2, 3], [1, 1, 1]]])
 
 
 @pytest.mark.parametrize("shape", [(0, 4, 6), (2, 0, 6)])
-def test_empty_input_to_the_other_layers(engine, shape):
+def test_empty_input_to_the_other_layers(own_engine, shape):
+    engine = own_engine
     layer = kf.FusedGroupNormalization(2, engine=engine)
     layer.build(shape)
     assert_same(
-        with_gradients(layer, [tf.zeros(shape)], layer.weights),
+        with_gradients(layer, [ops.zeros(shape)], layer.weights),
         [np.zeros(shape)] * 2 + [np.zeros(6)] * 2,
     )
     lrn = kf.LocalResponseNormalization(engine=engine)
-    assert_same(with_gradients(lrn, [tf.zeros(shape)]), [np.zeros(shape)] * 2)
+    assert_same(with_gradients(lrn, [ops.zeros(shape)]), [np.zeros(shape)] * 2)
 
 
 @pytest.mark.parametrize("activation", ["relu", "relu6", "leaky_relu", "swish", "hard_silu"])
 @pytest.mark.parametrize("bad", [NAN, float("inf")])
 def test_a_nan_stays_in_its_channel(bn_engine, activation, bad):
-    step = train(bn_engine, tf.constant([[bad, 1], [0, 3]]), activation=activation)
+    step = train(bn_engine, tensor([[bad, 1], [0, 3]]), activation=activation)
     assert np.isnan(step.y[:, 0]).all()
     assert_close(step.y[:, 1], oracles.activate(activation, np.array([-1, 1]) / np.sqrt(1.001))[0])
     assert all(np.isfinite(wide(gradient)[..., 1]).all() for gradient in step.grads)
 
 
-def test_a_nan_stays_in_its_group_or_window(engine):
+def test_a_nan_stays_in_its_group_or_window(own_engine):
+    engine = own_engine
     x = np.ones((2, 6), "float32")
     x[0, 5] = NAN
     y = kf.ops.group_norm(x, groups=2, activation="relu", engine=engine).y
-    assert np.argwhere(np.isnan(y)).tolist() == [[0, 3], [0, 4], [0, 5]]
+    assert np.argwhere(np.isnan(wide(y))).tolist() == [[0, 3], [0, 4], [0, 5]]
     y, dx = with_gradients(kf.LocalResponseNormalization(3, engine=engine), [x])
-    assert np.argwhere(np.isnan(y)).tolist() == [[0, 4], [0, 5]]
-    assert np.argwhere(np.isnan(dx)).tolist() == [[0, 3], [0, 4], [0, 5]]
+    assert np.argwhere(np.isnan(wide(y))).tolist() == [[0, 4], [0, 5]]
+    assert np.argwhere(np.isnan(wide(dx))).tolist() == [[0, 3], [0, 4], [0, 5]]
 
 
 def test_zero_and_negative_gamma(bn_engine):
     weights = {"gamma": [0, -2], "beta": [1, 1]}
-    x = tf.constant([[-1.0, -1], [1, 1]])
+    x = tensor([[-1.0, -1], [1, 1]])
     step = train(bn_engine, x, weights, dy=np.array([[1, 1], [0, 0]]), activation="relu")
     assert_close([step.y, step.grads[1]], [np.array([[1, 2.999], [1, 0]]), np.full(2, -0.9995)])
 
@@ -166,13 +172,13 @@ def test_zero_and_negative_gamma(bn_engine):
 )
 def test_half_precision(bn_engine, values, dtype, policy, stats):
     step = train(bn_engine, column(np.float32(values), dtype), dtype=policy)
-    assert step.dtype == policy.removeprefix("mixed_") and step.grads[1].dtype == "float32"
+    assert step.dtype == policy.removeprefix("mixed_") and dtype_of(step.grads[1]) == "float32"
     assert step.y.ravel().tolist() == [-1, 1] * (len(values) // 2)
     assert_close(step.stats, np.array(stats, "float64"))
 
 
-def test_the_other_layers_do_not_narrow_their_input(engine):
-    x, common = tf.constant([[7e4, 9e4]]), {"dtype": "mixed_float16", "engine": engine}
+def test_the_other_layers_do_not_narrow_their_input(own_engine):
+    x, common = tensor([[7e4, 9e4]]), {"dtype": "mixed_float16", "engine": own_engine}
     assert wide(kf.FusedGroupNormalization(1, **common)(x)).tolist() == [[-1, 1]]
     assert_close(
         kf.LocalResponseNormalization(**common)(x), oracles.lrn(x, x, 5, 2, 1e-4, 0.75)[0], 1e-3
@@ -187,14 +193,16 @@ def test_padding_never_reaches_the_statistics(bn_engine, padding, tiled):
     if tiled:
         x, mask = np.tile(x[:, :, None], (1, 1, 4, 1)), mask[..., None]
     dy = wide(normal(x.shape)) * mask[..., None]
-    step = train(bn_engine, tf.constant(x), mask=tf.constant(mask), dy=dy, activation="leaky_relu")
+    step = train(
+        bn_engine, tensor(x), mask=ops.convert_to_tensor(mask), dy=dy, activation="leaky_relu"
+    )
     assert_close(step.stats, np.array([2.0, 1]))
     assert_close(step.y, oracles.activate("leaky_relu", (wide(x) - 2) / np.sqrt(1.001))[0])
-    assert all(np.isfinite(gradient).all() for gradient in step.grads)
+    assert all(np.isfinite(wide(gradient)).all() for gradient in step.grads)
 
 
 def test_nothing_left_after_masking(bn_engine):
-    step = train(bn_engine, tf.ones((2, 3, 1)), mask=tf.zeros((2, 3), bool))
+    step = train(bn_engine, ops.ones((2, 3, 1)), mask=ops.zeros((2, 3), "bool"))
     assert np.isfinite(step.y).all() and list(step.stats) == [0, 1]
 
 
@@ -207,43 +215,14 @@ def test_a_frozen_layer(bn_engine):
     assert_same(layer.get_weights()[2:], [[0.0], [1.0]])
 
 
-@pytest.mark.parametrize("signature", [(None, None, None, 6), (None, 5, 5, 6)])
-@pytest.mark.parametrize("kind", ["batch", "group", "lrn"])
-@pytest.mark.matrix
-def test_one_trace_serves_every_shape(engine, kind, signature):
-    layer = {
-        "batch": kf.FusedBatchNormalization(activation="swish", engine=engine),
-        "group": kf.FusedGroupNormalization(2, engine=engine),
-        "lrn": kf.LocalResponseNormalization(engine=engine),
-    }[kind]
-    layer.build(signature)
-
-    def step(x, dy):
-        return with_gradients(lambda x: layer(x, training=True), [x], layer.trainable_weights, dy)
-
-    traced = tf.function(step, input_signature=[tf.TensorSpec(signature)] * 2)
-    for shape in [
-        (2, 5, 5, 6),
-        (0, 5, 5, 6),
-        (4, 9, 2, 6) if signature[1] is None else (4, 5, 5, 6),
-    ]:
-        assert_close(
-            traced(normal(shape), normal(shape, seed=1)), step(normal(shape), normal(shape, seed=1))
-        )
-
-
 @pytest.mark.parametrize("training", [True, False])
 def test_runs_repeat_bit_for_bit(bn_engine, training):
     layer = kf.FusedBatchNormalization(activation="relu", engine=bn_engine)
     x = normal((16, 32, 32, 8))
     layer.build(x.shape)
-    tf.config.experimental.enable_op_determinism()
-    try:
-        runs = [
-            with_gradients(lambda x: layer(x, training=training), [x], layer.trainable_weights)
-            for _ in range(5)
-        ]
-    finally:
-        config.disable_op_determinism()
+    runs = [
+        with_gradients(lambda x: layer(x, training=training), [x], layer.trainable_weights)
+        for _ in range(5)
+    ]
     for other in runs[1:]:
         assert_same(other, runs[0])

@@ -1,23 +1,23 @@
 """Packed layers compute, and train, as their twins do."""
 
-import importlib
-import inspect
-
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
-from keras import layers
+from keras import layers, ops
 
 import keras_fusednorm as kf
 from keras_fusednorm import engines
-from keras_fusednorm.checkpoint.layout import GATES, Layout, cudnn_rnn_fields
+from keras_fusednorm.packing.layout import GATES, Layout, cudnn_rnn_fields
+from tests.frameworks import keep_float64
 from tests.helpers import (
+    array,
     assert_close,
     assert_same,
     canonical,
+    dtype_of,
+    joined,
     normal,
     scramble,
     wide,
@@ -58,9 +58,6 @@ def compare(packed, stack, shape, mask=None, run=lambda f: f(), tolerance=2e-5):
         *(normal((shape[0], packed.units), dtype, i) for i in range(count)),
     ]
 
-    def joined(results):
-        return tf.concat([tf.reshape(result, [-1]) for result in results], 0)
-
     def stock(x, *states):
         finals, each = [], count // len(stack)
         for level, layer in enumerate(stack):
@@ -88,32 +85,29 @@ def compare(packed, stack, shape, mask=None, run=lambda f: f(), tolerance=2e-5):
     [(1, False, True), (2, False, False), (1, True, False), (2, True, True)],
 )
 @pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.matrix
 def test_outputs_states_and_gradients(mode, depth, both, sequences, masked):
     packed, stack = pair(mode, 3, depth, both, sequences=sequences)
-    compare(packed, stack, (4, 5, 2), tf.constant(MASK) if masked else None)
+    compare(packed, stack, (4, 5, 2), ops.convert_to_tensor(MASK) if masked else None)
 
 
-@pytest.mark.parametrize("mode", ["lstm", "gru"])
-def test_in_a_graph(mode):
-    compare(
-        *pair(mode, 3, 2, True),
-        (4, 5, 2),
-        tf.constant(MASK),
-        lambda f: tf.function(f, autograph=False)(),
-    )
-
-
-@pytest.mark.parametrize(("batch", "units"), [(1, 1), (7, 17), (101, 35), (13, 64)])
-def test_native_lstm_sizes(isa, batch, units):
-    mask = tf.constant(np.random.default_rng(0).random((batch, 4)) < 0.8)
-    compare(*pair("lstm", units, both=True, inputs=5), (batch, 4, 5), mask)
+@pytest.mark.parametrize("mode", KINDS)
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.matrix
+def test_on_every_engine(bn_engine, run, mode, masked):
+    packed, stack = pair(mode, 3, 2, True)
+    if not engines.covers(bn_engine, packed.op_name):
+        pytest.skip("this engine has no recurrent kernel here")
+    packed.engine = bn_engine
+    compare(packed, stack, (4, 5, 2), ops.convert_to_tensor(MASK) if masked else None, run)
 
 
 @pytest.mark.parametrize("mode", KINDS)
 def test_by_finite_differences(mode):
+    keep_float64()
     packed, _ = pair(mode, 2, both=True, dtype="float64")
     worst = kf.testing.check_gradients(
-        packed, normal((4, 5, 2), "float64"), max_elements=12, mask=tf.constant(MASK)
+        packed, normal((4, 5, 2), "float64"), max_elements=12, mask=ops.convert_to_tensor(MASK)
     )
     assert worst.error < 1e-6
 
@@ -147,7 +141,7 @@ def test_weights_after_training(mode, optimizer):
         model = keras.Sequential([keras.Input((5,), dtype="int32"), embedding, layer])
         model.compile(optimizer(), "mse")
         for _ in range(4):
-            model.train_on_batch(ids, normal((8, *model.output_shape[1:])).numpy())
+            model.train_on_batch(ids, array((8, *model.output_shape[1:])))
         trained.append(canonical(model))
     assert_close(*trained)
 
@@ -184,9 +178,11 @@ def test_the_layout_is_cudnns(mode, units, depth, inputs, directions):
 
 def test_dropout_lies_between_layers():
     x = normal((16, 5, 4))
-    single, double = kf.PackedLSTM(8, dropout=0.5), kf.PackedLSTM(8, 2, dropout=0.5, seed=1)
+    with pytest.warns(UserWarning, match="`dropout` applies between layers"):
+        single = kf.PackedLSTM(8, dropout=0.5)
+    double = kf.PackedLSTM(8, 2, dropout=0.5, seed=1)
     assert_same([single(x, training=True)], [single(x)])
-    assert not np.allclose(double(x, training=True), double(x, training=True))
+    assert not np.allclose(*(wide(double(x, training=True)) for _ in range(2)))
     assert_close(double(x), double.to_stock()(x))
 
 
@@ -217,14 +213,24 @@ def test_to_stock_and_back():
         assert_same(canonical(again), stock.get_weights())
 
 
+def stack_of(*last):
+    return keras.Sequential([layers.GRU(3, return_sequences=True), *last])
+
+
 @pytest.mark.parametrize(
     ("stock", "rule"),
     [
         (lambda: layers.GRU(3, reset_after=False), "reset_after=True"),
-        (lambda: layers.GRU(3, use_bias=False), "use_bias"),
-        (lambda: layers.GRU(3, go_backwards=True), "go_backwards"),
-        (lambda: layers.GRU(3, activation="relu"), "tanh"),
-        (lambda: layers.GRU(3, dropout=0.1), "between layers"),
+        (lambda: keras.Sequential([layers.GRU(3), layers.Dropout(0.5)]), "between layers"),
+        (lambda: stack_of(layers.GRU(3, use_bias=False)), "same `use_bias`"),
+        (lambda: stack_of(layers.GRU(3, kernel_regularizer="l2")), "same `kernel_regularizer`"),
+        (lambda: stack_of(layers.GRU(3, activity_regularizer="l2")), "`activity_regularizer`"),
+        (lambda: stack_of(layers.GRU(3, trainable=False)), "frozen"),
+        (lambda: stack_of(layers.Dropout(0.1), layers.GRU(3, dropout=0.1)), "one dropout rate"),
+        (
+            lambda: layers.RNN([layers.GRUCell(3), layers.GRUCell(3)], go_backwards=True),
+            "go_backwards",
+        ),
         (lambda: layers.LSTM(3), "GRUCell"),
         (lambda: layers.Bidirectional(layers.GRU(3), "sum"), "concat"),
         (lambda: layers.RNN([layers.GRUCell(3), layers.GRUCell(4)]), "same number of units"),
@@ -242,7 +248,7 @@ def test_bad_input():
     with pytest.raises(ValueError, match="no weights yet"):
         layer.canonical_weights()
     with pytest.raises(ValueError, match="flat list of 4"):
-        layer(x, initial_state=[tf.zeros((2, 3))] * 2)
+        layer(x, initial_state=[ops.zeros((2, 3))] * 2)
     with pytest.raises(ValueError, match="`sequences` must have shape"):
         layer(normal((2, 5, 3)))
     with pytest.raises(ValueError, match="`units`"):
@@ -256,33 +262,132 @@ def test_bad_input():
     assert_same([layer.buffer], [before])
 
 
+STOCK_OPTIONS = [
+    {"go_backwards": True, "return_sequences": True},
+    {"go_backwards": True},
+    {"stateful": True},
+    {"use_bias": False},
+    {"unroll": True, "return_sequences": True},
+    {"zero_output_for_mask": True, "return_sequences": True},
+    {"activation": "softsign"},
+    {"kernel_regularizer": "l2", "recurrent_regularizer": "l1", "bias_regularizer": "l2"},
+    {"activity_regularizer": "l2"},
+    {
+        "kernel_constraint": "non_neg",
+        "recurrent_constraint": "unit_norm",
+        "bias_constraint": "non_neg",
+    },
+]
+
+
+@pytest.mark.parametrize("options", STOCK_OPTIONS, ids=lambda options: "-".join(options))
+@pytest.mark.parametrize("mode", ["lstm", "gru", "rnn_tanh"])
+@pytest.mark.matrix
+def test_every_stock_argument_trains_alike(mode, options):
+    kind, stock_class, _ = KINDS[mode]
+    stock, x = stock_class(3, **options), array((4, 5, 2)) * MASK[:, :, None]
+    stock.build(x.shape)
+    # `SimpleRNN` takes this argument, and then forgets it.
+    stock.activity_regularizer = keras.regularizers.get(options.get("activity_regularizer"))
+    packed, results = kind.from_stock(scramble(stock)), []
+    assert packed.get_config() == kind(3, name=stock.name, **options).get_config()
+    stock.supports_masking = True  # A packed layer hands its mask on to the loss.
+    for layer in (stock, packed):
+        model = keras.Sequential([keras.Input(batch_shape=x.shape), layers.Masking(), layer])
+        model.compile(keras.optimizers.SGD(0.1), "mse")
+        losses = [model.train_on_batch(x, array(model.output_shape)) for _ in range(2)]
+        results.append([np.array(losses), model(x), model(x), *canonical(model)])
+    assert_close(*results)
+    kind.from_config(packed.get_config()).build(x.shape)
+
+
+def test_initializers_act_on_each_canonical_weight():
+    layer = kf.PackedLSTM(
+        2, 2, kernel_initializer="ones", bias_initializer="ones", unit_forget_bias=False
+    )
+    layer.build((None, 5, 3))
+    weights = layer.canonical_weights()
+    assert all((w == 1).all() == ("recurrent" not in name) for name, w in weights.items())
+    assert not np.allclose(*(weights[f"layers/{i}/cell/recurrent_kernel"] for i in range(2)))
+
+
+def test_a_stateful_stack_carries_its_states():
+    layer, x = kf.PackedLSTM(3, 2, return_sequences=True, stateful=True), normal((2, 6, 4))
+    whole = layer(x)
+    layer.reset_state()
+    assert_close(ops.concatenate([layer(x[:, :2]), layer(x[:, 2:])], 1), whole)
+    assert_close(layer.to_stock()(x), layer(x))
+
+
+@pytest.mark.parametrize("rate", ["input_dropout", "recurrent_dropout"])
+def test_the_stock_layers_dropout(rate):
+    layer, x = kf.PackedSimpleRNN(8, **{rate: 0.5}), normal((16, 5, 4))
+    assert not np.allclose(wide(layer(x, training=True)), wide(layer(x)))
+    assert_close(layer(x), layer.to_stock()(x))
+    assert kf.PackedSimpleRNN.from_stock(layer.to_stock()).get_config()[rate] == 0.5
+
+
+def test_what_the_layout_cannot_hold_is_refused_by_name():
+    with pytest.raises(ValueError, match="reset_after"):
+        kf.PackedGRU(3, reset_after=False)
+    with pytest.raises(ValueError, match="go_backwards"):
+        kf.PackedGRU(3, bidirectional=True, go_backwards=True)
+    with pytest.raises(ValueError, match="unit_forget_bias"):
+        kf.PackedGRU(3, unit_forget_bias=True)
+    with pytest.raises(ValueError, match=r"'mine'.*fixed batch size"):
+        kf.PackedGRU(3, 2, stateful=True, name="mine").build((None, 5, 4))
+
+
+def test_weights_can_be_read_and_assigned_to_by_name():
+    norm, rnn = kf.PackedBatchNormalization(), kf.PackedGRU(2)
+    norm.build((None, 3)), rnn.build((None, 5, 3))
+    norm.beta.assign(np.float32([1, 2, 3]))
+    norm.gamma.assign_add(norm.beta)
+    assert_same(
+        [norm.buffer, norm.gamma * 2, norm.beta.numpy()], [[2, 3, 4, 1, 2, 3], [4, 6, 8], [1, 2, 3]]
+    )
+    assert_same([rnn.cell.kernel], [rnn.canonical_weights()["cell/kernel"]])
+    assert kf.PackedBatchNormalization(scale=False).gamma is None
+
+
+@pytest.mark.parametrize(
+    ("layer", "name", "value"),
+    [
+        (kf.PackedBatchNormalization, "momentum", 0.5),
+        (lambda: kf.PackedLSTM(2), "return_sequences", True),
+    ],
+)
+def test_a_changed_setting_acts_and_is_saved(layer, name, value):
+    layer, x = layer(), normal((4, 5, 3))
+    layer(x)
+    setattr(layer, name, value)
+    assert layer.get_config()[name] == getattr(twin := layer.to_stock(), name) == value
+    with kf.kernels(False):
+        assert_close(
+            [layer(x, training=True), *canonical(layer)], [twin(x, training=True), *canonical(twin)]
+        )
+
+
+@pytest.mark.parametrize(
+    "make", [kf.PackedBatchNormalization, lambda **options: kf.PackedGRU(3, 2, **options)]
+)
+def test_a_map_of_dtype_policies(make):
+    policies = keras.dtype_policies.DTypePolicyMap()
+    policies["mine"] = keras.DTypePolicy("mixed_bfloat16")
+    layer = make(dtype=policies, name="mine")
+    assert (dtype_of(layer(normal((2, 5, 3)))), layer.buffer.dtype) == ("bfloat16", "float32")
+    assert layer.to_stock().compute_dtype == "bfloat16"
+
+
 @pytest.mark.parametrize("mode", ["lstm", "gru"])
-def test_a_gpu_gets_keras_own_cudnn_call(mode, monkeypatch):
-    """No GPU runs here: a stock layer stands in for cuDNN, behind the real function's signature."""
-    rnn = importlib.import_module("keras.src.backend.tensorflow.rnn")
-    packed, stack = pair(mode, both=True)
-    x, calls, signature = normal((4, 5, 2)), [], inspect.signature(getattr(rnn, mode))
-    expected = stack[0](x)
-
-    def cudnn(*args, **kwargs):
-        a = signature.bind(*args, **kwargs).arguments
-        calls.append(a["go_backwards"])
-        layer = KINDS[mode][1](
-            3,
-            return_sequences=True,
-            return_state=True,
-            go_backwards=a["go_backwards"],
-            use_cudnn=False,
+def test_files_interchange_with_the_twins(mode, tmp_path):
+    packed = scramble(
+        keras.Sequential(
+            [keras.Input((5, 4)), KINDS[mode][0](3, 2, True), kf.PackedBatchNormalization()]
         )
-        layer.build(x.shape)
-        layer.set_weights([wide(a[name]) for name in ("kernel", "recurrent_kernel", "bias")])
-        y, *states = layer(
-            a["inputs"], initial_state=[v for k, v in a.items() if k.startswith("initial")]
-        )
-        return y[:, -1], y, states
-
-    monkeypatch.setattr(engines, "on_gpu", lambda device="": True)
-    assert_close(packed(x), expected)  # Keras declines without a GPU, and the loop takes over.
-    monkeypatch.setattr(rnn, mode, cudnn)
-    assert_close(packed(x), expected)
-    assert calls == [False, True]
+    )
+    stock = keras.Sequential([keras.Input((5, 4)), *(layer.to_stock() for layer in packed.layers)])
+    for seed, (source, target) in enumerate([(packed, stock), (stock, packed)]):
+        scramble(source, seed + 1).save_weights(tmp_path / "m.weights.h5")
+        target.load_weights(tmp_path / "m.weights.h5")
+        assert_same(canonical(target), canonical(source))

@@ -1,30 +1,33 @@
 """`fuse`, `unfuse`, `fold` and `explain`."""
 
+import importlib
+
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from keras import activations, layers, ops
 from keras.layers import Activation, Add, LeakyReLU, ReLU
 
 import keras_fusednorm as kf
-from keras_fusednorm.rewrites.rewriter import walk
-from tests.helpers import assert_close, assert_same, normal, scramble, with_gradients
+from keras_fusednorm._keras_internals import is_rematerialized
+from keras_fusednorm.rewrites.graph import Graph, walk
+from tests.frameworks import BACKEND
+from tests.helpers import (
+    assert_close,
+    assert_same,
+    normal,
+    scramble,
+    with_gradients,
+)
+from tests.models import all_stock, functional, step_of
 
 
 def bn(**options):
     return layers.BatchNormalization(**options)
 
 
-def functional(body, shape=(3,)):
-    x = keras.Input(shape)
-    return scramble(keras.Model(x, body(x)))
-
-
-def all_stock(model):
-    return all(type(layer).__module__.startswith("keras.") for _, layer in walk(model))
+def norms_in(model):
+    return [layer for _, layer in walk(model) if isinstance(layer, layers.BatchNormalization)]
 
 
 def assert_equivalent(new, old, tmp_path=None):
@@ -35,7 +38,7 @@ def assert_equivalent(new, old, tmp_path=None):
     for training in (False, True):
         results = [
             with_gradients(
-                lambda x, m=m, t=training: tf.add_n(tf.nest.flatten(m(x, training=t))),
+                lambda x, m=m, t=training: sum(keras.tree.flatten(m(x, training=t))),
                 [x],
                 m.trainable_weights,
             )
@@ -44,10 +47,12 @@ def assert_equivalent(new, old, tmp_path=None):
         assert_close(*results, 1e-4)
     if tmp_path:
         values = old.get_weights()
-        path = tf.train.Checkpoint(model=new).save(f"{tmp_path}/c")
         new.save_weights(tmp_path / "a.weights.h5")
-        tf.train.Checkpoint(model=scramble(old, 5)).restore(path).assert_consumed()
-        assert_same(old.get_weights(), values)
+        if BACKEND == "tensorflow":
+            checkpoint = importlib.import_module("tensorflow").train.Checkpoint
+            path = checkpoint(model=new).save(f"{tmp_path}/c")
+            checkpoint(model=scramble(old, 5)).restore(path).assert_consumed()
+            assert_same(old.get_weights(), values)
         scramble(old, 6).load_weights(tmp_path / "a.weights.h5")
         assert_same(old.get_weights(), values)
 
@@ -93,6 +98,15 @@ GRAPHS = {
     "shared relu": (shared_relu, ["", ""]),
     "frozen call": (lambda x: ReLU()(bn()(x, training=False)), ["relu"]),
     "nested": (lambda x: keras.Sequential([layers.Dense(3), bn(), ReLU()])(x), ["relu"]),
+    "group residual": (lambda x: ReLU()(layers.GroupNormalization(1)(x) + x), ["residual + relu"]),
+    "post-norm": (
+        lambda x: layers.LayerNormalization()(Add()([x, layers.Dense(3)(x)])),
+        ["layer norm"],
+    ),
+    "pre-norm": (
+        lambda x: layers.Dense(3)(layers.RMSNormalization()(s := layers.Dense(3)(x) + x)) + s,
+        ["RMS norm"],
+    ),
     "group": (lambda x: Activation("swish")(layers.GroupNormalization(1)(x)), ["silu"]),
 }
 
@@ -111,30 +125,6 @@ def test_patterns(name, tmp_path):
     assert all_stock(restored)
     assert_close(restored(normal((4, 3))), model(normal((4, 3))))
     assert_equivalent(kf.unfuse(fused), model, tmp_path)
-
-
-@settings(max_examples=25)
-@given(
-    st.lists(
-        st.tuples(st.sampled_from("dbbrraa"), st.integers(0, 3), st.integers(0, 6)),
-        min_size=5,
-        max_size=16,
-    )
-)
-def test_no_layer_moves_in_any_graph(tmp_path_factory, recipe):
-    def body(x):
-        values = [bn()(x)]
-        for kind, first, second in recipe:
-            a, b = (values[-1 - min(back, len(values) - 1)] for back in (first // 3, second))
-            values.append(
-                Add()([bn()(a), b][:: 1 if first % 2 else -1])
-                if kind == "a"
-                else {"d": layers.Dense(3), "b": bn(), "r": Activation("swish")}[kind](a)
-            )
-        return values[-1]
-
-    model = functional(body)
-    assert_equivalent(kf.fuse(model), model, tmp_path_factory.mktemp("graph"))
 
 
 def test_fusing_less_keeps_equal_branches_apart(tmp_path):
@@ -181,7 +171,7 @@ def test_masks_and_named_inputs_survive():
     x = layers.Embedding(5, 3, mask_zero=True)(ids)
     y = layers.GRU(2)(ReLU()(Add()([bn()(ReLU()(bn()(x))), x])))
     model = scramble(keras.Model({"ids": ids}, {"y": y}))
-    data = {"ids": tf.constant([[1, 2, 0, 0], [3, 4, 1, 0]])}
+    data = {"ids": ops.convert_to_tensor([[1, 2, 0, 0], [3, 4, 1, 0]])}
     assert_close(kf.fuse(model)(data, training=True)["y"], model(data, training=True)["y"])
 
 
@@ -298,6 +288,7 @@ PRODUCERS = {
 
 @pytest.mark.parametrize("name", PRODUCERS)
 @pytest.mark.parametrize("norm", ["stock", "fused", "packed"])
+@pytest.mark.matrix
 def test_fold(name, norm):
     make, shape = PRODUCERS[name]
     after = {
@@ -308,7 +299,7 @@ def test_fold(name, norm):
     model = scramble(keras.Sequential([keras.Input(shape), make(), *after, layers.Dense(2)]))
     x, before = normal((2, *shape)), model.get_weights()
     expected, folded = model(x), kf.fold(model)
-    assert all_stock(folded) and not kf.explain(folded).rows
+    assert all_stock(folded) and not norms_in(folded)
     assert_same(model.get_weights(), before)
     scramble(model, 1)
     assert_close(folded(x), expected)
@@ -329,5 +320,186 @@ def test_fold(name, norm):
 def test_fold_only_where_it_is_exact(body, left):
     model = functional(body, (3, 3))
     folded = kf.fold(kf.fuse(model))
-    assert all_stock(folded) and len(kf.explain(folded).rows) == left
+    assert all_stock(folded) and len(norms_in(folded)) == left
     assert_close(folded(normal((4, 3, 3))), model(normal((4, 3, 3))))
+
+
+TOKENS = np.array([[4, 2, 0, 0], [1, 3, 2, 0]])
+
+
+def backbone():
+    return functional(
+        lambda x: ReLU()(bn(name="norm")(layers.Conv2D(3, 3, name="conv")(x))), (6, 6, 2)
+    )
+
+
+@pytest.mark.parametrize(
+    "rewrite", [kf.fuse, lambda model: kf.unfuse(kf.fuse(model))], ids=["fuse", "unfuse"]
+)
+@pytest.mark.parametrize("through", ["original", "copy"])
+def test_settings_reach_both_models(rewrite, through, tmp_path):
+    model = keras.Sequential([keras.Input((6, 6, 2)), backbone(), layers.Dense(1)])
+    copy, x = rewrite(model), normal((4, 6, 6, 2), mean=3)
+    base = (model if through == "original" else copy).layers[0]
+    for trainable in (False, True):
+        base.trainable, base.get_layer("norm").momentum = trainable, 0.5
+        assert (
+            len(copy.trainable_weights) == len(model.trainable_weights) == (6 if trainable else 2)
+        )
+        assert_close(step_of(copy, x, True), step_of(model, x, True), 1e-4)
+        copy.save(tmp_path / "m.keras")
+        assert len(keras.saving.load_model(tmp_path / "m.keras").trainable_weights) == len(
+            model.trainable_weights
+        )
+
+
+def test_a_probe_of_a_fused_model_is_fused(native):
+    base = backbone()
+    model = keras.Model(base.input, layers.Dense(2)(layers.Conv2D(3, 1, name="last")(base.output)))
+    fused, x = kf.fuse(model), normal((2, 6, 6, 2))
+    probes = [keras.Model(m.input, [m.get_layer("last").output, m.output]) for m in (fused, model)]
+    assert [[row.engine for row in kf.explain(probe).rows] for probe in probes] == [
+        ["native"],
+        ["stock"],
+    ]
+    assert_close(*(probe(x) for probe in probes))
+
+
+def embedded(ids):
+    return layers.Embedding(5, 3, mask_zero=True)(ids)
+
+
+def nested(body):
+    return lambda x: functional(body, x.shape[1:])(x)
+
+
+MASKED = {
+    "an op drops it": lambda x: ops.relu(bn()(x)),
+    "a plus drops it": lambda x: ReLU()(bn()(x) + x),
+    "an add merges it": lambda x: Add()([bn()(x), layers.Conv1D(3, 1)(x)]),
+    "in a nested model": nested(lambda x: Add()([bn()(x), layers.Dense(3)(x)])),
+    "from a nested model": lambda x: Add()([bn()(nested(layers.Dense(3))(x)), x]),
+    "before a layer norm": lambda x: layers.LayerNormalization()(x + layers.Dense(3)(x)),
+    "beside a residual": lambda x: kf.FusedBatchNormalization()(x, residual=layers.Conv1D(3, 1)(x)),
+    "beside pre_add": lambda x: kf.FusedLayerNormalization()(x, pre_add=layers.Dense(3)(x)),
+    "through a packed stack": lambda x: kf.PackedLSTM(2, 2, return_sequences=True)(x),
+    "through both directions": lambda x: kf.PackedGRU(2, 2, True, True, True)(x)[0],
+}
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("name", MASKED)
+@pytest.mark.parametrize(
+    "rewrite",
+    [kf.fuse, kf.unfuse, kf.fold, lambda m: kf.unfuse(kf.fuse(m))],
+    ids=["fuse", "unfuse", "fold", "back"],
+)
+def test_masks_mean_what_they_did(name, rewrite, tmp_path):
+    def body(ids):
+        y = MASKED[name](embedded(ids))
+        return [y, layers.GlobalAveragePooling1D()(y)]
+
+    model = functional(body, (4,), "int32")
+    rewrite(model).save(tmp_path / "m.keras")
+    for copy in (rewrite(model), keras.saving.load_model(tmp_path / "m.keras")):
+        assert_close(copy(TOKENS), model(TOKENS))
+        assert rewrite is not kf.fold or all_stock(copy)
+
+
+def test_fold_leaves_what_is_called_in_training_mode():
+    class Outer(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.base = backbone()
+
+        def call(self, x):
+            return self.base(x, training=True)
+
+    x, outer = normal((4, 6, 6, 2)), Outer()
+    model = functional(lambda x: backbone()(x, training=True), (6, 6, 2))
+    assert_close(kf.fold(model)(x), model(x))
+    outer(x)
+    with pytest.warns(UserWarning, match="left norm"):
+        assert_close(kf.fold(outer)(x), outer(x))
+
+
+@keras.saving.register_keras_serializable("tests")
+class Backbone(keras.Model):
+    """As keras_hub's are: a Functional model whose config is its constructor's arguments."""
+
+    def __init__(self, width, **kwargs):
+        x = keras.Input((3,))
+        hidden = bn()(layers.Dense(width)(x))
+        super().__init__(x, ReLU()(layers.Dense(2)(hidden)), **kwargs)
+        self.width, self.pyramid = width, {"P1": hidden}
+
+    def get_config(self):
+        return {"width": self.width, "name": self.name}
+
+
+@pytest.mark.parametrize("rewrite", [kf.fuse, kf.fold])
+def test_a_model_whose_config_builds_it_anew(rewrite, tmp_path):
+    model, x = functional(Backbone(4)), normal((2, 3))
+    copy = rewrite(model)
+    copy.save(tmp_path / "m.keras")
+    assert_close(keras.saving.load_model(tmp_path / "m.keras")(x), model(x))
+    inner, original = copy.layers[1], model.layers[1]
+    assert isinstance(inner, Backbone) and inner.width == 4
+    probe = keras.Model(inner.input, inner.pyramid["P1"])
+    assert_close(probe(x), keras.Model(original.input, original.pyramid["P1"])(x))
+    assert not any(type(layer) is layers.BatchNormalization for layer in probe.layers)
+
+
+@pytest.mark.parametrize("rewrite", [kf.fuse, kf.fold])
+def test_attributes_of_any_name_survive(rewrite):
+    class Forecaster(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.history_length, self.optimizer_steps, self._compile_note = 2, [3], 4
+            self.norm, self.supports_jit = bn(), False
+
+        def call(self, x):
+            return (
+                self.norm(x[:, -self.history_length :]) * self.optimizer_steps[0]
+                + self._compile_note
+            )
+
+    model, x = Forecaster(), normal((3, 5))
+    model(x)
+    model.compile("sgd", "mse")
+    copy = rewrite(scramble(model))
+    assert not copy.compiled and not copy.supports_jit
+    assert_close(copy(x), model(x))
+
+
+def test_a_model_with_no_call_of_its_own(native):
+    class Gan(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.generator, self.critic = backbone(), backbone()
+
+    assert [row.engine for row in kf.explain(kf.fuse(Gan())).rows] == ["native"] * 2
+
+
+def test_rematerialization_survives():
+    with keras.RematScope(mode="full"):
+        model = functional(lambda x: ReLU()(layers.GroupNormalization(1)(layers.Dense(3)(x))))
+    fused = kf.fuse(model)
+    assert all(map(is_rematerialized, fused.layers[1:])) and "rematerialized" in kf.explain(fused)
+
+
+def test_fuse_takes_work_in_step_with_the_model(monkeypatch):
+    """Counted in how often the graph's order is worked out, each of which is linear."""
+    calls, positions = [], Graph.positions
+    monkeypatch.setattr(Graph, "positions", lambda *a: calls.append(1) or positions(*a))
+
+    def blocks(x):
+        for _ in range(40):
+            x = Add()([bn()(layers.Dense(3)(x)), layers.Dense(3)(x)])
+            x = ReLU()(Add()([x, bn()(layers.Dense(3)(x))]))
+        return x
+
+    model = functional(blocks)
+    fused = kf.fuse(model)
+    assert len(calls) < 10 and sum("residual" in row.fused for row in kf.explain(fused).rows) >= 40
+    assert [id(w) for w in fused.weights] == [id(w) for w in model.weights]

@@ -11,14 +11,13 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from keras_fusednorm import tracing
-from keras_fusednorm.checkpoint import matching, readers
-from keras_fusednorm.checkpoint.contents import Contents, SavedLayer
-from keras_fusednorm.checkpoint.load import load_weights
 from keras_fusednorm.errors import CheckpointError, OptimizerStateWarning
-from keras_fusednorm.rewrites.rewriter import walk
+from keras_fusednorm.rewrites.graph import walk
 from keras_fusednorm.rewrites.unfuse import to_stock
 from keras_fusednorm.tables import printable
+from keras_fusednorm.weights import matching, readers
+from keras_fusednorm.weights.contents import Contents, SavedLayer
+from keras_fusednorm.weights.load import load_weights
 
 _NEEDS_MODEL = "Build the model in Keras 3, save it, and pass it as --model FILE.keras."
 
@@ -189,7 +188,6 @@ def _check_destination(destination: Path, force: bool) -> None:
             raise ValueError(
                 f"DST must end in .weights.h5 or .keras, or be a prefix: {destination}"
             )
-        tracing.require_tensorflow("Writing a tf.train.Checkpoint", "Or write NAME.weights.h5.")
     if destination.is_dir():
         raise IsADirectoryError(f"DST is a folder: {destination}. Name a file or a prefix in it.")
     taken = destination if _is_one_file(destination) else Path(f"{destination}.index")

@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 from keras import layers
 
-from keras_fusednorm import engines, tracing
+from keras_fusednorm import engines
 from keras_fusednorm.cli import idx
 from keras_fusednorm.cli.options import positive
 from keras_fusednorm.rewrites.explain import explain
@@ -35,7 +35,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    tracing.require_tensorflow("The demo")
     train, test = idx.load(arguments.data.expanduser() if arguments.data else idx.SAMPLE)
     epochs = arguments.epochs or (1 if arguments.data else 6)
     shape, classes = train[0].shape[1:], int(max(train[1].max(), test[1].max())) + 1

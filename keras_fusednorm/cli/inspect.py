@@ -2,9 +2,9 @@
 
 import argparse
 
-from keras_fusednorm.checkpoint import readers
-from keras_fusednorm.checkpoint.contents import SavedLayer
 from keras_fusednorm.tables import table
+from keras_fusednorm.weights import readers
+from keras_fusednorm.weights.contents import SavedLayer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,25 +1,33 @@
-"""Interchangeable kernels, and the rule that picks one."""
+"""Interchangeable ways to run an op, and the one rule that picks among them."""
 
-import functools
 import warnings
 
-import tensorflow as tf
-
-from keras_fusednorm import tracing
-from keras_fusednorm.engines.base import Engine, Request, Tensor
-from keras_fusednorm.engines.cudnn import CudnnEngine
-from keras_fusednorm.engines.native import NativeEngine
-from keras_fusednorm.engines.reference import REFERENCE
-from keras_fusednorm.engines.xla import XlaEngine
+from keras_fusednorm.backend import Tensor, Tensors, backend
+from keras_fusednorm.engines import override
+from keras_fusednorm.engines.base import PLAIN, REFERENCE, Engine, Op, Request
+from keras_fusednorm.engines.cudnn import Cudnn
+from keras_fusednorm.engines.native import Native
+from keras_fusednorm.engines.xla import Xla
 from keras_fusednorm.errors import EngineUnavailableError, SlowEngineWarning
 
 __all__ = ["NAMES", "check_name", "request_for", "select", "why_missing"]
 
-_ENGINES = {e.name: e for e in (NativeEngine(), XlaEngine(), CudnnEngine(), REFERENCE)}
+_NATIVE, _XLA, _CUDNN = Native(), Xla(), Cudnn()
+_ENGINES = {engine.name: engine for engine in (_NATIVE, _XLA, _CUDNN, REFERENCE)}
 NAMES = tuple(_ENGINES)
+
+_warned: set[str] = set()
 
 
 def check_name(name: str) -> str:
+    """Checks a value of `engine=`.
+
+    Args:
+        name: "auto", or one of `NAMES`.
+
+    Returns:
+        The same name.
+    """
     if name != "auto" and name not in NAMES:
         raise ValueError(
             f"`engine` must be 'auto' or one of {', '.join(map(repr, NAMES))}. "
@@ -29,51 +37,82 @@ def check_name(name: str) -> str:
 
 
 def why_missing(name: str) -> str | None:
-    """Why an engine cannot run in this process, or None if it can."""
-    if check_name(name) in ("auto", "reference"):
-        return None
-    if not tracing.on_tensorflow():
-        return "it needs the TensorFlow back end (set KERAS_BACKEND=tensorflow)"
-    return _ENGINES[name].why_missing()
+    """Tells whether an engine can run in this process.
+
+    Args:
+        name: "auto", or one of `NAMES`.
+
+    Returns:
+        Why it cannot, or None if it can.
+    """
+    return None if check_name(name) == "auto" else _ENGINES[name].why_missing()
 
 
-def request_for(kernel: str, x: Tensor) -> Request:
-    return Request(kernel, x.dtype, tracing.compiling_with_xla(), on_gpu(x.device))
+def request_for(kernel: str, x: Tensor, *, training: bool = True, derived: bool = True) -> Request:
+    """Gathers the facts about a call that is being made now.
 
+    Args:
+        kernel: The op's name, such as "batch_norm".
+        x: Its input.
+        training: False if the trace may be one for inference, and so for export.
+        derived: Whether the op has hand-derived backward formulas, which XLA can compile.
 
-def on_gpu(device: str = "") -> bool:
-    """Whether an op beside a tensor on `device` would run on a GPU."""
-    pinned_to_cpu = "CPU" in device.upper() and not tf.executing_eagerly()
-    return not pinned_to_cpu and bool(tf.config.list_logical_devices("GPU"))
+    Returns:
+        What `select` takes.
+    """
+    site, chosen = backend.site(x), override.choice()
+    plain = site.plain or (site.may_be_exported and not training if chosen is None else not chosen)
+    return Request(kernel, x.dtype, site.in_xla, site.on_gpu, plain, site.sharded, derived)
 
 
 def select(name: str, request: Request) -> Engine:
-    """The engine for a call. A named engine runs or raises; only "auto" falls back."""
-    if check_name(name) != "auto":
+    """Picks the engine for a call. A named engine runs or raises; only "auto" falls back.
+
+    Args:
+        name: "auto", or one of `NAMES`.
+        request: From `request_for`.
+
+    Returns:
+        The engine. Its `name` is one of `NAMES`.
+    """
+    check_name(name)
+    if request.plain:
+        return PLAIN
+    if name != "auto":
         if reason := _ENGINES[name].why_not(request):
-            raise unavailable(name, reason)
+            raise EngineUnavailableError(
+                f"The {name!r} engine cannot run this call: {reason}. "
+                "Pass engine='auto' to get one that can."
+            )
         return _ENGINES[name]
-    if not request.on_gpu and not request.in_xla:
-        reason = _ENGINES["native"].why_not(request)
-        if reason is None:
-            return _ENGINES["native"]
-        warn_once_about_native(reason)
-    return _ENGINES["xla"]
+    if not (request.on_gpu or request.in_xla or (request.sharded and request.derived)):
+        if (reason := _NATIVE.why_not(request)) is None:
+            return _NATIVE
+        _warn_once(reason)
+    if backend.has_xla:  # Without a backward pass of ours, XLA would gain nothing.
+        return _XLA if request.derived and _XLA.why_not(request) is None else PLAIN
+    return _CUDNN if _CUDNN.why_not(request) is None else PLAIN
 
 
-def unavailable(name: str, reason: str) -> EngineUnavailableError:
-    return EngineUnavailableError(
-        f"The {name!r} engine cannot run this call: {reason}. "
-        "Pass engine='auto' to get one that can."
-    )
+def covers(name: str, kernel: str) -> bool:
+    """Whether an engine has this op at all."""
+    return name != "cudnn" or kernel in backend.vendor_kernels
 
 
-@functools.cache
-def warn_once_about_native(reason: str) -> None:
-    warnings.warn(
-        f"keras_fusednorm is using its slower XLA engine, because {reason}. To get the fast one, "
-        "install a C++17 compiler (g++ or clang++) and reinstall this package with "
-        "`pip install --force-reinstall --no-deps --no-cache-dir`.",
-        SlowEngineWarning,
-        stacklevel=2,
-    )
+def choose(name: str, op: Op, x: Tensor, training: bool = True) -> Engine:
+    return select(name, request_for(op.name, x, training=training, derived=op.derived))
+
+
+def run(name: str, op: Op, inputs: Tensors, training: bool = True) -> Tensors:
+    return choose(name, op, inputs["x"], training).run(op, inputs)
+
+
+def on_gpu() -> bool:
+    return backend.site().on_gpu
+
+
+def _warn_once(reason: str) -> None:
+    if reason not in _warned:
+        _warned.add(reason)
+        message = f"keras_fusednorm is using a slower engine, because {reason}."
+        warnings.warn(message, SlowEngineWarning, stacklevel=2)

@@ -1,83 +1,72 @@
-"""The interface that every engine implements, and the records that pass through it.
-
-Engines trust their arguments: `ops` has checked them. Statistics are float64, of shape
-(channels,) for batch norm and (samples, groups) for group norm.
-"""
+"""What an op offers the engines, and what an engine offers the ops."""
 
 import abc
-from typing import Any, NamedTuple, TypeAlias
+import functools
+from types import ModuleType
+from typing import Any, ClassVar, NamedTuple
 
-import tensorflow as tf
-
-Tensor: TypeAlias = Any
-Pair: TypeAlias = tuple[Tensor, Tensor]
-
-
-class Activation(NamedTuple):
-    """An activation that the kernels apply themselves."""
-
-    kind: str = "linear"  # Or relu, leaky_relu, silu, hard_silu.
-    parameter: float = 0.0  # ReLU's ceiling, leaky ReLU's slope, or the scale in SiLU's sigmoid.
+from keras_fusednorm.backend import Rule, Tensors, backend
+from keras_fusednorm.backend.base import Names, without_gradients
 
 
-class Norm(NamedTuple):
-    """The constants of a batch norm (`groups` is 0) or a group norm."""
+class Style(NamedTuple):
+    """How an engine wants formulas worked out."""
 
-    axis: int  # Never negative.
-    groups: int
-    epsilon: float
-    activation: Activation = Activation()
+    wide: bool = False  # In float64, where Keras's ops keep it.
+    for_xla: bool = False  # Arranged for XLA's loops. Nothing differentiates those.
 
-
-class Operands(NamedTuple):
-    x: Tensor
-    gamma: Tensor
-    beta: Tensor
-    residual: Tensor | None = None
-
-
-class Forward(NamedTuple):
-    """What a forward pass returns, and all that its backward pass may read beside the operands."""
-
-    y: Tensor | None
-    mean: Tensor
-    variance: Tensor | None
-    rstd: Tensor
-    private: tuple[Tensor, ...] = ()  # Anything else that an engine hands to its own backward.
-
-
-class Gradients(NamedTuple):
-    dx: Tensor
-    dgamma: Tensor
-    dbeta: Tensor
-    dresidual: Tensor | None = None
-
-
-class Lrn(NamedTuple):
-    """The constants of `x / (k + alpha * window_sum(x^2))^beta`."""
-
-    axis: int
-    size: int
-    k: float
-    alpha: float
-    beta: float
+    def dtype(self, given: str) -> str:
+        return (
+            "float64" if given == "float64" else backend.widest_float() if self.wide else "float32"
+        )
 
 
 class Request(NamedTuple):
     """What an engine needs to know to accept or decline a call."""
 
-    kernel: str  # batch_norm, group_norm or lrn.
-    dtype: tf.DType
+    kernel: str  # The op's name.
+    dtype: Any
     in_xla: bool = False
     on_gpu: bool = False
+    plain: bool = False  # Only the framework's own ops will do.
+    sharded: bool = False
+    derived: bool = True  # Whether the op's formulas have a backward pass.
+
+
+class Op:
+    """One op's constants, as a frozen dataclass. Its tensors go by name, in a dictionary.
+
+    Its two modules each have `forward(op, tensors, wanted)` and `backward(op, tensors, wanted)`,
+    which return at least the results that are `wanted`. Formulas also take a `Style`.
+    """
+
+    kernel: ClassVar[ModuleType]
+    formulas: ClassVar[ModuleType]
+    # Whether `formulas` has a backward pass. If not, the framework differentiates the forward one.
+    derived: ClassVar[bool] = True
+
+    name: ClassVar[Any]
+    # `Rule` says what each of these means.
+    outputs: ClassVar[Any] = ("y",)
+    reports: ClassVar[Any] = ()
+    saves: ClassVar[Any] = ()
+    constants: ClassVar[Any] = ()
+    overwritten: ClassVar[Any] = ()
+
+    def forward(self, engine: "Engine", tensors: Tensors, keep: bool) -> Tensors:
+        """An op may put a pass together from several, or from another op's."""
+        return engine.forward(self, tensors, self.outputs + self.reports + self.saves * keep)
+
+    def backward(self, engine: "Engine", tensors: Tensors, wanted: Names) -> Tensors:
+        return engine.backward(self, tensors, wanted)
+
+    def by_vendor(self, tensors: Tensors) -> Tensors | None:
+        """The results from `backend.vendor`, or None for a case that it would get wrong."""
+        return None
 
 
 class Engine(abc.ABC):
-    """Forward and backward kernels.
-
-    `backward` is the common case. Frozen, masked and synchronized batch norm are put together by
-    `ops` from `moments`, `parameter_gradients` and `input_gradients`.
-    """
+    """A way to run any op's passes. Engines trust their arguments: `ops` has checked them."""
 
     name: str
 
@@ -90,43 +79,48 @@ class Engine(abc.ABC):
         return self.why_missing()
 
     @abc.abstractmethod
-    def moments(self, norm: Norm, x: Tensor) -> Pair:
-        """The mean and the biased variance; zeros if there are no values."""
+    def forward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors: ...
 
     @abc.abstractmethod
-    def forward(self, norm: Norm, operands: Operands, moments: Pair | None = None) -> Forward:
-        """Normalizes by the given moments, or else by those of x."""
+    def backward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors: ...
 
-    @abc.abstractmethod
-    def backward(self, norm: Norm, operands: Operands, saved: Forward, dy: Tensor) -> Gradients:
-        """Every gradient, for a forward pass that measured its own moments."""
+    def run(self, op: Op, inputs: Tensors) -> Tensors:
+        """The op's results, with gradients."""
+        return (
+            self._with_own_backward(op, inputs, op.saves) if op.derived else self._with_autodiff(op, inputs)
+        )
 
-    @abc.abstractmethod
-    def parameter_gradients(
-        self, norm: Norm, operands: Operands, saved: Forward, dy: Tensor
-    ) -> Pair:
-        """dgamma and dbeta."""
+    def _with_autodiff(self, op: Op, inputs: Tensors) -> Tensors:
+        return without_gradients(op.forward(self, inputs, False), but=op.outputs)
 
-    @abc.abstractmethod
-    def input_gradients(
-        self, norm: Norm, operands: Operands, saved: Forward, dy: Tensor, means: Pair | None = None
-    ) -> Pair:
-        """dx and dresidual of a batch norm.
+    def _with_own_backward(self, op: Op, inputs: Tensors, saves: Names) -> Tensors:
+        rule = Rule(
+            functools.partial(op.forward, self),
+            functools.partial(op.backward, self),
+            functools.partial(op.forward, REFERENCE, keep=False),
+            op.outputs, op.reports, saves, op.constants, op.overwritten,
+        )  # fmt: skip
+        return backend.differentiable(rule, inputs)
 
-        `means` are those of g and of g * x_hat, over all that the statistics were measured on.
-        Without them the statistics count as constants.
-        """
 
-    @abc.abstractmethod
-    def moving_averages(self, momentum: float, moving: Pair, batch: Pair, count: Tensor) -> Pair:
-        """The next moving mean and variance; the same ones if `count` is zero."""
+class Reference(Engine):
+    """The formulas as they stand, in Keras's own ops."""
 
-    @abc.abstractmethod
-    def lrn(self, lrn: Lrn, x: Tensor) -> Tensor: ...
+    name = "reference"
 
-    @abc.abstractmethod
-    def lrn_backward(self, lrn: Lrn, x: Tensor, dy: Tensor) -> Tensor: ...
+    def __init__(self, style: Style) -> None:
+        self._style = style
 
-    @abc.abstractmethod
-    def backward_workspace(self, norm: Norm, shape: tuple[int, ...], dtype: tf.DType) -> int:
-        """A bound on the bytes that `backward` takes beyond its inputs and outputs."""
+    def forward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors:
+        return op.formulas.forward(op, tensors, wanted, self._style)
+
+    def backward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors:
+        return op.formulas.backward(op, tensors, wanted, self._style)
+
+    def run(self, op: Op, inputs: Tensors) -> Tensors:
+        return super().run(op, inputs) if self._style.wide else self._with_autodiff(op, inputs)
+
+
+REFERENCE = Reference(Style(wide=True))
+# For an export, and wherever nothing faster applies: no float64, and no custom gradient.
+PLAIN = Reference(Style())

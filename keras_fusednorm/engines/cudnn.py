@@ -1,99 +1,45 @@
-"""Batch norm on TensorFlow's `FusedBatchNormV3`: cuDNN on a GPU, Eigen or oneDNN on a CPU."""
+"""The framework's own fused kernels: cuDNN's and the like on a GPU."""
 
-import math
+import keras
 
-import tensorflow as tf
-
-from keras_fusednorm.engines.base import Forward, Gradients, Norm, Operands, Pair, Request, Tensor
-from keras_fusednorm.engines.reference import ReferenceEngine, activate, gate, sizes
-
-# The CPU op keeps one running float32 sum per channel, which drifts beyond about this many values.
-_MAX_CPU_COUNT = 1 << 15
-_MIN_EPSILON = 1.001e-5  # Some releases of cuDNN refuse less, and TensorFlow then raises it.
+from keras_fusednorm.backend import Tensors, backend
+from keras_fusednorm.backend.base import Names, without_gradients
+from keras_fusednorm.engines.base import Engine, Op, Request, Style
 
 
-class CudnnEngine(ReferenceEngine):
-    """Runs the training pass on the fused op, wherever that gives the stock layer's numbers.
-
-    The op has no masks, no replicas and no empty batch. The inherited formulas serve for those,
-    for frozen statistics, and for sums too long for the CPU op.
-    """
+class Cudnn(Engine):
+    """Those kernels have no masks, no replicas, no empty batch and no backward pass of their own
+    to call. For such a case, which `Op.by_vendor` declines, this engine runs the op's formulas."""
 
     name = "cudnn"
 
-    def why_not(self, request: Request) -> str | None:
-        if request.kernel != "batch_norm":
-            return "FusedBatchNormV3 computes only batch norm"
-        if request.dtype == tf.float64:
-            return "FusedBatchNormV3 has no float64 kernel"
+    def why_missing(self) -> str | None:
+        if not backend.vendor_kernels:
+            return "it needs the TensorFlow back end or PyTorch's (set KERAS_BACKEND)"
         return None
 
-    def forward(self, norm: Norm, operands: Operands, moments: Pair | None = None) -> Forward:
-        x, gamma, beta, residual = operands
-        if moments is not None or not _op_is_exact(norm, x):
-            return super().forward(norm, operands, moments)
-        image, data_format = _as_image(norm, x)
-        # Measuring from a value near the mean keeps a large mean from swamping the variance.
-        others = (0, 1, 2) if data_format == "NHWC" else (0, 2, 3)
-        first = tf.reduce_sum(
-            image[:1, :, :1, :] if data_format == "NCHW" else image[:1], others, True
-        )
-        first += tf.math.divide_no_nan(
-            tf.reduce_sum(image - first, others, True), tf.cast(_count(norm, x), tf.float32)
-        )
-        centered, none = image - first, tf.zeros([0])
-        z, offset, unbiased, *reserved = tf.raw_ops.FusedBatchNormV3(
-            x=centered, scale=gamma, offset=beta, mean=none, variance=none,
-            epsilon=norm.epsilon, data_format=data_format, is_training=True,
-        )  # fmt: skip
-        z = tf.reshape(z, sizes(x))
-        if residual is not None:
-            z += tf.cast(residual, z.dtype)
+    def why_not(self, request: Request) -> str | None:
+        if reason := self.why_missing():
+            return reason
+        if request.kernel not in backend.vendor_kernels:
+            listed = ", ".join(backend.vendor_kernels).replace("_", " ")
+            return f"on {backend.name} it computes only {listed}"
+        if keras.backend.standardize_dtype(request.dtype) not in backend.vendor.DTYPES:
+            return f"it has no {keras.backend.standardize_dtype(request.dtype)} kernel"
+        return None
 
-        count, zero = tf.cast(_count(norm, x), tf.float64), tf.zeros((), tf.float64)
-        mean = tf.cast(tf.reshape(first, [-1]), tf.float64) + tf.cast(offset, tf.float64)
-        variance = tf.where(count > 1, tf.cast(unbiased, tf.float64) * (count - 1) / count, zero)
-        return Forward(
-            tf.cast(activate(norm.activation, z), x.dtype),
-            tf.where(count > 0, mean, zero),
-            variance,
-            tf.math.rsqrt(variance + norm.epsilon),
-            (centered, z, *reserved),
-        )
+    def forward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors:
+        return op.formulas.forward(op, tensors, wanted, _style(tensors))
 
-    def backward(self, norm: Norm, operands: Operands, saved: Forward, dy: Tensor) -> Gradients:
-        if not saved.private:
-            return super().backward(norm, operands, saved, dy)
-        centered, z, first, second, third = saved.private
-        g = gate(norm.activation, z, tf.cast(dy, z.dtype))
-        image, data_format = _as_image(norm, g)
-        dx, dgamma, dbeta, *_ = tf.raw_ops.FusedBatchNormGradV3(
-            y_backprop=image, x=centered, scale=operands.gamma,
-            reserve_space_1=first, reserve_space_2=second, reserve_space_3=third,
-            epsilon=norm.epsilon, data_format=data_format, is_training=True,
-        )  # fmt: skip
-        dx = tf.reshape(tf.cast(dx, dy.dtype), sizes(dy))
-        return Gradients(
-            dx, dgamma, dbeta, None if operands.residual is None else tf.cast(g, dy.dtype)
+    def backward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors:
+        return op.formulas.backward(op, tensors, wanted, _style(tensors))
+
+    def run(self, op: Op, inputs: Tensors) -> Tensors:
+        results = op.by_vendor(inputs)
+        return (
+            super().run(op, inputs) if results is None else without_gradients(results, op.outputs)
         )
 
 
-def _count(norm: Norm, x: Tensor) -> Tensor:
-    return math.prod(size for axis, size in enumerate(sizes(x)) if axis != norm.axis)
-
-
-def _op_is_exact(norm: Norm, x: Tensor) -> bool:
-    count = _count(norm, x)
-    if tf.config.list_logical_devices("GPU"):
-        return norm.epsilon >= _MIN_EPSILON and not (isinstance(count, int) and count == 0)
-    return isinstance(count, int) and 0 < count <= _MAX_CPU_COUNT
-
-
-def _as_image(norm: Norm, x: Tensor) -> tuple[Tensor, str]:
-    """x in float32 and rank 4, without moving its elements."""
-    shape = sizes(x)
-    outer, channels, after = math.prod(shape[: norm.axis]), shape[norm.axis], shape[norm.axis + 1 :]
-    x = tf.cast(x, tf.float32)
-    if not after:
-        return tf.reshape(x, [outer, 1, 1, channels]), "NHWC"
-    return tf.reshape(x, [outer, channels, math.prod(after), 1]), "NCHW"
+def _style(tensors: Tensors) -> Style:
+    return Style(wide=not backend.site(tensors["x"]).on_gpu)

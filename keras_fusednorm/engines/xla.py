@@ -1,53 +1,52 @@
-"""Hand-derived forward and backward passes, each compiled by XLA."""
+"""The hand-derived forward and backward passes, each compiled by XLA."""
 
-import collections
-import functools
 from collections.abc import Callable
-from typing import Any
 
-import tensorflow as tf
-
-from keras_fusednorm import tracing
-from keras_fusednorm.engines.base import Lrn, Norm
-from keras_fusednorm.engines.reference import REFERENCE, ReferenceEngine
-from keras_fusednorm.engines.xla_formulas import XlaFormulas
-
-# XLA compiles once per shape and frees nothing. Past this many shapes for one kind of layer,
-# eager calls run the reference formulas uncompiled, so that memory stays bounded.
-MAX_SHAPES = 16
+from keras_fusednorm.backend import Tensor, Tensors, backend
+from keras_fusednorm.backend.base import Names
+from keras_fusednorm.engines.base import Engine, Op, Style
 
 
-_FORMULAS = XlaFormulas()
-
-
-def _compiled(name: str) -> Callable[..., Any]:
-    formula, uncompiled = getattr(_FORMULAS, name), getattr(REFERENCE, name)
-    functions: dict[Any, dict[Any, Callable[..., Any]]] = collections.defaultdict(dict)
-
-    def method(self: "XlaEngine", constants: Norm | Lrn, *arguments: Any) -> Any:
-        if tracing.compiling_with_xla():
-            return formula(constants, *arguments)
-        x = tf.nest.flatten(arguments)[0]
-        shape = tuple(x.shape)
-        by_shape = functions[constants, x.dtype, shape[constants.axis]]
-        too_many = shape not in by_shape and len(by_shape) >= MAX_SHAPES and tf.executing_eagerly()
-        if too_many or None in shape[1:]:  # Such a graph may be fed any number of shapes.
-            return uncompiled(constants, *arguments)
-        if shape not in by_shape:
-            bound = functools.partial(formula, constants)
-            by_shape[shape] = tf.function(bound, jit_compile=True, autograph=False)
-        return by_shape[shape](*arguments)
-
-    return method
-
-
-class XlaEngine(ReferenceEngine):
+class Xla(Engine):
     name = "xla"
 
-    moments = _compiled("moments")
-    forward = _compiled("forward")
-    backward = _compiled("backward")
-    parameter_gradients = _compiled("parameter_gradients")
-    input_gradients = _compiled("input_gradients")
-    lrn = _compiled("lrn")
-    lrn_backward = _compiled("lrn_backward")
+    def why_missing(self) -> str | None:
+        if not backend.has_xla:
+            return "it needs the TensorFlow back end or JAX's (set KERAS_BACKEND)"
+        return backend.why_no_gradients()
+
+    def forward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors:
+        return _compiled(op.formulas.forward, op, tensors, wanted)
+
+    def backward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors:
+        return _compiled(op.formulas.backward if op.derived else _by_autodiff, op, tensors, wanted)
+
+    def run(self, op: Op, inputs: Tensors) -> Tensors:
+        return self._with_own_backward(op, inputs, op.saves if op.derived else ())
+
+
+def _by_autodiff(op: Op, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+    """It computes the forward pass again, since what a loop saves cannot leave XLA."""
+    upstream, names = [f"d{name}" for name in op.outputs], [name[1:] for name in wanted]
+    inputs = {name: tensor for name, tensor in tensors.items() if name not in upstream}
+
+    def outputs(*moving: Tensor) -> list[Tensor]:
+        results = op.formulas.forward(op, inputs | dict(zip(names, moving)), op.outputs, style)
+        return [results[name] for name in op.outputs]
+
+    dys = [tensors[name] for name in upstream]
+    return dict(zip(wanted, backend.pull_back(outputs, [inputs[name] for name in names], dys)))
+
+
+def _compiled(formula: Callable[..., Tensors], op: Op, tensors: Tensors, wanted: Names) -> Tensors:
+    def function(tensors: Tensors) -> Tensors:
+        results = formula(op, tensors, wanted, Style(for_xla=True))
+        return {name: result for name, result in results.items() if name in wanted}
+
+    results = backend.compiled((formula, op, wanted), function, tensors)
+    # Where shapes keep changing, compiling each would cost more than it saves.
+    return (
+        formula(op, tensors, wanted, Style(wide=not backend.site().on_gpu))
+        if results is None
+        else results
+    )

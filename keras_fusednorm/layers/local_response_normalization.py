@@ -5,32 +5,38 @@ from typing import Any
 import keras
 
 from keras_fusednorm import engines, ops
-from keras_fusednorm.checkpoint.naming import PACKAGE
-from keras_fusednorm.engines.base import Tensor
-from keras_fusednorm.layers import common
+from keras_fusednorm.backend import Tensor
+from keras_fusednorm.layers import calls
+from keras_fusednorm.layers.common import HasEngine
 from keras_fusednorm.ops import arguments, lrn
+from keras_fusednorm.packing.naming import PACKAGE
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
-class LocalResponseNormalization(keras.Layer):
+class LocalResponseNormalization(HasEngine, keras.Layer):
     """Computes `x / (k + alpha * window_sum(x^2))^beta`, with the window along `axis`.
+
+    See Krizhevsky, Sutskever and Hinton, 2012, section 3.3.
 
     Args:
         size: Channel c's window runs from `c - (size - 1) // 2` to `c + size // 2`, as in ONNX.
-        k, alpha, beta: The constants above. `k` and `alpha` must not be negative.
+        k: Added to the scaled sum. It must not be negative.
+        alpha: Scales the sum. It must not be negative.
+        beta: The exponent.
         average: False takes alpha as it is, as TensorFlow and DL4J do. True divides it by `size`,
             as cuDNN, ONNX and PyTorch do.
         axis: The channel axis.
         engine: "auto", "native", "xla" or "reference".
+        **kwargs: Those of `keras.Layer`.
 
-    Example:
-
-    >>> layer = LocalResponseNormalization(size=3, k=1.0, alpha=1.0, beta=0.5)
-    >>> print(layer(keras.ops.array([[1.0, 2.0, 3.0, 4.0]])).numpy().round(3))
-    [[0.408 0.516 0.548 0.784]]
-
-    Reference: Krizhevsky, Sutskever and Hinton, 2012, section 3.3.
+    Examples:
+        >>> layer = LocalResponseNormalization(size=3, k=1.0, alpha=1.0, beta=0.5)
+        >>> y = layer(keras.ops.array([[1.0, 2.0, 3.0, 4.0]]))
+        >>> print(keras.ops.convert_to_numpy(y).round(3))
+        [[0.408 0.516 0.548 0.784]]
     """
+
+    op_name = "lrn"
 
     def __init__(
         self,
@@ -58,16 +64,12 @@ class LocalResponseNormalization(keras.Layer):
         return input_shape
 
     def call(self, inputs: Tensor, training: bool | None = None) -> Tensor:
-        x = common.widen_if_needed(self, inputs)
+        x = calls.widened(self, inputs)
         y = ops.local_response_norm(x, **self._arguments(), training=training is True)
         return arguments.as_tensor(y, self.compute_dtype)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._arguments()}
-
-    @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "LocalResponseNormalization":
-        return cls(**common.with_available_engine(config))
 
     def _arguments(self) -> dict[str, Any]:
         names = ("size", "k", "alpha", "beta", "average", "axis", "engine")

@@ -1,19 +1,72 @@
-"""Reads a packed layer's arguments off a stock recurrent layer, or says why it cannot."""
+"""Stock recurrent layers beside packed ones: reading their arguments, and running their code."""
 
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
-from keras import activations, layers
+from keras import layers
+
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.backend import Tensor
+from keras_fusednorm.ops.arguments import as_tensor
 
 _CELLS = {
     layers.LSTM: layers.LSTMCell,
     layers.GRU: layers.GRUCell,
     layers.SimpleRNN: layers.SimpleRNNCell,
 }
+ROLES = ("kernel", "recurrent_kernel", "bias")
 
 
-def packed_config(stock: keras.Layer, stock_class: type) -> dict[str, Any]:
-    """`stock` is an RNN, a `Bidirectional`, an RNN of stacked cells, or a `Sequential` of those."""
+class Shell:
+    """One of a twin's layers without any weights. Each call lends it a packed layer's."""
+
+    def __init__(self, layer: keras.Layer, built: keras.Layer, seeds: Any) -> None:
+        self._layer, self.parts = layer, directions(layer)
+        for part, original in zip(self.parts, directions(built)):
+            internals.set_untracked(part, built=True, stateful=False, states=original.states)
+            internals.set_untracked(part.cell, built=True, seed_generator=seeds)
+        internals.set_untracked(layer, built=True, stateful=False)
+
+    def call(
+        self,
+        settings: Mapping[str, Any],
+        weights: Sequence[Sequence[Tensor | None]],
+        x: Tensor,
+        states: list[Tensor] | None,
+        mask: Tensor | None,
+        training: bool | None,
+    ) -> Sequence[Tensor]:
+        internals.set_untracked(self._layer, return_sequences=settings["return_sequences"])
+        for part, tensors in zip(self.parts, weights):
+            lent = (None if t is None else as_tensor(t, part.compute_dtype) for t in tensors)
+            internals.set_untracked(part, **{k: v for k, v in settings.items() if k != "dropout"})
+            internals.set_untracked(
+                part.cell, dropout=settings["dropout"], **dict(zip(ROLES, lent))
+            )
+        try:
+            return self._layer.call(x, initial_state=states, mask=mask, training=training)
+        finally:
+            for part in self.parts:
+                internals.set_untracked(part.cell, **dict.fromkeys(ROLES))
+
+
+def directions(layer: keras.Layer) -> list[keras.Layer]:
+    both = isinstance(layer, layers.Bidirectional)
+    return [layer.forward_layer, layer.backward_layer] if both else [layer]
+
+
+def states(stock: keras.Layer) -> Iterator[keras.Variable]:
+    for layer in stock.layers if isinstance(stock, keras.Sequential) else [stock]:
+        for part in directions(layer):
+            yield from keras.tree.flatten(getattr(part, "states", None) or [])
+
+
+def packed_config(stock: keras.Layer, stock_class: type, names: Iterable[str]) -> dict[str, Any]:
+    """`stock` is an RNN, a `Bidirectional`, an RNN of stacked cells, or a `Sequential` of those.
+
+    `names` are the arguments to read beside those that every kind has.
+    """
 
     def require(condition: Any, rule: str) -> None:
         if not condition:
@@ -23,50 +76,79 @@ def packed_config(stock: keras.Layer, stock_class: type) -> dict[str, Any]:
             )
 
     stack = list(stock.layers) if isinstance(stock, keras.Sequential) else [stock]
-    dropouts = [layer.rate for layer in stack[1:-1] if type(layer) is layers.Dropout]
-    stack = [layer for layer in stack if type(layer) is not layers.Dropout]
+    ends = (stack[0], stack[-1])
+    require(not any(type(layer) is layers.Dropout for layer in ends), "dropout between layers only")
     bidirectional = isinstance(stack[0], layers.Bidirectional)
-    depths: list[Any] = []  # The forward cell of each layer.
-    cells: list[Any] = []
+    found: list[dict[str, Any]] = []  # Each cell's arguments.
+    rates: list[list[float]] = [[]]  # The dropout before each level.
     for layer in stack:
+        if type(layer) is layers.Dropout:
+            require(layer.noise_shape is None, "dropout without a `noise_shape`")
+            rates[-1].append(layer.rate)
+            continue
         require(isinstance(layer, layers.Bidirectional) == bidirectional, "all layers alike")
         require(not bidirectional or layer.merge_mode == "concat", "merge_mode='concat'")
-        parts = [layer.forward_layer, layer.backward_layer] if bidirectional else [layer]
-        for backward, part in enumerate(parts):
-            require(isinstance(part, layers.RNN), f"recurrent layers, not {type(part).__name__}")
-            require(part.go_backwards == backward, "go_backwards=False")
-            require(not part.stateful, "stateful=False")
-            require(bidirectional or not part.zero_output_for_mask, "zero_output_for_mask=False")
-            inner = (
-                part.cell.cells if isinstance(part.cell, layers.StackedRNNCells) else [part.cell]
+        for backward, part in enumerate(directions(layer)):
+            require(
+                type(part) in (stock_class, layers.RNN),
+                f"{_CELLS[stock_class].__name__}s, not a {type(part).__name__}",
             )
+            require(
+                not bidirectional or part.go_backwards == backward, "the forward direction first"
+            )
+            inner = part.cell.cells if type(part.cell) is layers.StackedRNNCells else [part.cell]
             require(len(inner) == 1 or not bidirectional, "directions that merge after each layer")
-            cells += inner
-            depths += [] if backward else inner
+            require(
+                len(inner) == 1 or not part.go_backwards, "go_backwards=False for stacked cells"
+            )
+            for cell in inner:
+                require(type(cell) is _CELLS[stock_class], f"{_CELLS[stock_class].__name__}s")
+                found.append(_arguments(part, cell, bidirectional, names))
+                if backward:
+                    require(
+                        cell.dropout == layer.forward_layer.cell.dropout, "both directions alike"
+                    )
+                else:
+                    rates[-1] += [cell.dropout] * bool(cell.dropout)
+                    rates.append([])
+        inside = {layer, *directions(layer)} - {stock}
+        require(
+            not any(part.activity_regularizer for part in inside),
+            "an `activity_regularizer` on the whole alone",
+        )
+        require({part.compute_dtype for part in inside} <= {stock.compute_dtype}, "one dtype")
 
-    first = cells[0]
-    for cell in cells:
-        require(type(cell) is _CELLS[stock_class], f"{_CELLS[stock_class].__name__}s")
-        require(cell.units == first.units, "the same number of units in every layer")
-        require(cell.use_bias, "use_bias=True")
-        require(not cell.recurrent_dropout, "recurrent_dropout=0")
-        require(getattr(cell, "reset_after", True), "reset_after=True")
-        gates = getattr(cell, "recurrent_activation", activations.sigmoid)
-        require(gates is activations.sigmoid, "recurrent_activation='sigmoid'")
-        relu = stock_class is layers.SimpleRNN and first.activation is activations.relu
-        require(cell.activation is (activations.relu if relu else activations.tanh), "tanh")
-        require(not any(w.regularizer or w.constraint for w in cell.weights), "no regularizers")
-    dropouts += [cell.dropout for cell in depths[1:] if cell.dropout]
-    require(not first.dropout and len(set(dropouts)) <= 1, "one dropout rate, between layers only")
-
-    config = {
-        "units": first.units,
-        "num_layers": len(depths),
+    require(
+        all(cell["units"] == found[0]["units"] for cell in found),
+        "the same number of units in every layer",
+    )
+    for name, value in found[0].items():
+        require(all(cell[name] == value for cell in found), f"the same `{name}` in every layer")
+    require(found[0].get("reset_after", True), "reset_after=True")
+    first, *between = rates[:-1]
+    require(all(r == between[0] and len(r) < 2 for r in between), "one dropout rate between layers")
+    return found[0] | {
+        "num_layers": len(rates) - 1,
         "bidirectional": bidirectional,
         "return_sequences": stack[-1].return_sequences,
         "return_state": stack[-1].return_state,
-        "dropout": dropouts[0] if dropouts else 0.0,
+        "input_dropout": sum(first),
+        "dropout": sum(between[0]) if between else 0.0,
+        "seed": getattr(directions(stack[0])[0].cell, "seed", None),
     }
-    if stock_class is layers.SimpleRNN:
-        config["activation"] = first.activation.__name__
-    return config
+
+
+def _arguments(
+    layer: keras.Layer, cell: keras.Layer, both: bool, names: Iterable[str]
+) -> dict[str, Any]:
+    config = {"use_cudnn": getattr(layer, "use_cudnn", "auto"), **cell.get_config()}
+    found = {
+        name: config[name]
+        for name in ("units", "activation", "use_bias", "recurrent_dropout", *names)
+    }
+    return found | {
+        "stateful": layer.stateful,
+        "unroll": layer.unroll,
+        "go_backwards": layer.go_backwards and not both,
+        "zero_output_for_mask": layer.zero_output_for_mask and not both,
+    }

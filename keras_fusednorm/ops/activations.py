@@ -1,27 +1,47 @@
 """Which Keras activations the kernels can apply, under each of their spellings."""
 
 import math
+import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
+from keras import ops
 
-from keras_fusednorm.engines.base import Activation, Tensor
+from keras_fusednorm.backend import Tensor
 
 Function = Callable[[Tensor], Tensor]
 
+_KINDS = ("linear", "relu", "leaky_relu", "silu", "hard_silu")  # As in csrc/core/activations.inc.
+
+
+class Activation(NamedTuple):
+    """An activation that the kernels apply themselves."""
+
+    kind: str = "linear"
+    parameter: float = 0.0  # ReLU's ceiling, leaky ReLU's slope, or the scale in SiLU's sigmoid.
+
+    def settings(self, prefix: str = "") -> dict[str, float]:
+        return {
+            f"{prefix}activation": _KINDS.index(self.kind),
+            f"{prefix}parameter": self.parameter,
+        }
+
+
+LINEAR = Activation()
+
 _FUNCTIONS = {
-    keras.activations.linear: Activation(),
+    keras.activations.linear: LINEAR,
     keras.activations.relu: Activation("relu", math.inf),
     keras.activations.relu6: Activation("relu", 6.0),
     keras.activations.leaky_relu: Activation("leaky_relu", 0.2),
     keras.activations.silu: Activation("silu", 1.0),
     keras.activations.hard_silu: Activation("hard_silu"),
-    keras.ops.relu: Activation("relu", math.inf),
-    keras.ops.relu6: Activation("relu", 6.0),
-    keras.ops.leaky_relu: Activation("leaky_relu", 0.2),
-    keras.ops.silu: Activation("silu", 1.0),
-    keras.ops.hard_silu: Activation("hard_silu"),
+    ops.relu: Activation("relu", math.inf),
+    ops.relu6: Activation("relu", 6.0),
+    ops.leaky_relu: Activation("leaky_relu", 0.2),
+    ops.silu: Activation("silu", 1.0),
+    ops.hard_silu: Activation("hard_silu"),
 }
 
 
@@ -46,7 +66,7 @@ def as_kernel(activation: Any) -> Activation | None:
         return Activation("leaky_relu", float(activation.negative_slope))
     if kind is keras.layers.ReLU:
         return rectifier(activation.negative_slope, activation.max_value, activation.threshold)
-    return next((fused for function, fused in _FUNCTIONS.items() if function is activation), None)
+    return _FUNCTIONS.get(activation) if kind is types.FunctionType else None
 
 
 def rectifier(slope: float, ceiling: float | None, threshold: float) -> Activation | None:
@@ -68,7 +88,7 @@ def split(identifier: Any, swish_scale: float = 1.0) -> tuple[Activation, Functi
                 f"Received: swish_scale={swish_scale}, activation={identifier!r}."
             )
         fused = Activation("silu", float(swish_scale))
-    return (Activation(), function) if fused is None else (fused, keras.activations.linear)
+    return (LINEAR, function) if fused is None else (fused, keras.activations.linear)
 
 
 def require_kernel(identifier: Any, swish_scale: float = 1.0) -> Activation:
@@ -81,13 +101,41 @@ def require_kernel(identifier: Any, swish_scale: float = 1.0) -> Activation:
     return fused
 
 
-def apply(activation: Activation, z: Tensor) -> Tensor:
-    """A kernel's activation in Keras's own ops, which converters know how to fuse."""
+def apply(activation: Activation, z: Tensor, exact: bool) -> Tensor:
+    """Converters know how to fuse Keras's own ops. But those may hide a NaN, or narrow a float64.
+
+    Every comparison in the `exact` forms is false for a NaN, which therefore stays one.
+    """
+    kind, parameter = activation
+    if kind == "relu" and not exact:
+        return keras.activations.relu(z, max_value=None if math.isinf(parameter) else parameter)
+    if kind == "relu":
+        y = ops.where(z <= 0, _constant(0, z), z)
+        return y if math.isinf(parameter) else ops.where(z >= parameter, _constant(parameter, z), y)
+    if kind == "leaky_relu":
+        return ops.where(z <= 0, z * parameter, z) if exact else ops.leaky_relu(z, parameter)
+    if kind == "silu":
+        return ops.silu(z) if parameter == 1 and not exact else z * ops.sigmoid(z * parameter)
+    if kind == "hard_silu":
+        return z * apply(Activation("relu", 6.0), z + 3, exact) / 6 if exact else ops.hard_silu(z)
+    return z
+
+
+def gate(activation: Activation, z: Tensor, dy: Tensor) -> Tensor:
+    """g: dy times the activation's slope at z."""
     kind, parameter = activation
     if kind == "relu":
-        return keras.activations.relu(z, max_value=None if math.isinf(parameter) else parameter)
+        is_open = (z > 0) if math.isinf(parameter) else (z > 0) & (z < parameter)
+        return ops.where(is_open, dy, _constant(0, z))
     if kind == "leaky_relu":
-        return keras.ops.leaky_relu(z, parameter)
+        return ops.where(z > 0, dy, dy * parameter)
     if kind == "silu":
-        return keras.ops.silu(z) if parameter == 1 else z * keras.ops.sigmoid(z * parameter)
-    return keras.ops.hard_silu(z) if kind == "hard_silu" else z
+        sigmoid = ops.sigmoid(z * parameter)
+        return dy * sigmoid * (1 + z * parameter * (1 - sigmoid))
+    if kind == "hard_silu":
+        return ops.where(z <= -3, _constant(0, z), ops.where(z >= 3, dy, dy * (z / 3 + 0.5)))
+    return dy
+
+
+def _constant(value: float, like: Tensor) -> Tensor:
+    return ops.convert_to_tensor(value, keras.backend.standardize_dtype(like.dtype))

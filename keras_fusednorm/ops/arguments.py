@@ -6,8 +6,7 @@ from typing import Any
 
 import keras
 
-from keras_fusednorm import tracing
-from keras_fusednorm.engines.base import Operands, Tensor
+from keras_fusednorm.backend import Tensor, Tensors, backend
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -26,9 +25,7 @@ def as_tensor(value: Any, dtype: str | None = None) -> Tensor:
         value = value.value
     if dtype is not None and not keras.ops.is_tensor(value):
         return keras.ops.convert_to_tensor(value, dtype)
-    if tracing.on_tensorflow() and hasattr(value, "read_value"):
-        value = value.read_value()
-    tensor = keras.ops.convert_to_tensor(value)
+    tensor = backend.as_tensor(value)
     return tensor if dtype in (None, dtype_of(tensor)) else keras.ops.cast(tensor, dtype)
 
 
@@ -101,20 +98,15 @@ def like(name: str, value: Any, x: Tensor) -> Tensor:
     return tensor
 
 
-def per_channel(name: str, value: Any, x: Tensor, axis: int, dtype: str) -> Tensor:
-    tensor = as_tensor(value, dtype)
-    check_shape(name, tensor.shape, [x.shape[axis]], "one value per channel")
-    return tensor
+def per_channel(x: Tensor, axis: int, dtype: str | None = None, **given: Any) -> Tensors:
+    """Those that are not None, by default in at least float32."""
+    dtype = dtype or at_least_float32(dtype_of(x))
+    tensors = {name: as_tensor(value, dtype) for name, value in given.items() if value is not None}
+    for name, tensor in tensors.items():
+        check_shape(name, tensor.shape, [x.shape[axis]], "one value per channel")
+    return tensors
 
 
-def operands(x: Tensor, gamma: Any, beta: Any, residual: Any, axis: int) -> Operands:
-    """Gamma and beta in at least float32, with ones and zeros for those not given."""
-    dtype, channels = at_least_float32(dtype_of(x)), (x.shape[axis],)
-    gamma = keras.ops.ones(channels, dtype) if gamma is None else gamma
-    beta = keras.ops.zeros(channels, dtype) if beta is None else beta
-    return Operands(
-        x,
-        per_channel("gamma", gamma, x, axis, dtype),
-        per_channel("beta", beta, x, axis, dtype),
-        None if residual is None else like("residual", residual, x),
-    )
+def only(tensors: Tensors, *names: str) -> Tensors:
+    """Those of these names that are there."""
+    return {name: tensors[name] for name in names if name in tensors}

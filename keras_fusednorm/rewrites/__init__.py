@@ -1,1 +1,1 @@
-"""Functions that make one model from another: `fuse`, `unfuse` and `fold`; and `explain`."""
+"""Whole models. One matcher finds the chains; `accelerate`, `fuse` and `explain` all read it."""

@@ -2,11 +2,14 @@
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 from keras import KerasTensor, tree
+
+from keras_fusednorm import _keras_internals as internals
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,14 +20,11 @@ class Step:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     outputs: list[KerasTensor]
+    node: Any = None  # Keras's own record of it.
 
-    @property
+    @functools.cached_property
     def inputs(self) -> list[KerasTensor]:
         return [t for t in tree.flatten([self.args, self.kwargs]) if isinstance(t, KerasTensor)]
-
-    @property
-    def first_input(self) -> KerasTensor:
-        return tree.flatten(self.args)[0] if self.args else self.kwargs["inputs"]
 
     def by(self, operation: Any) -> "Step":
         return dataclasses.replace(self, operation=operation)
@@ -34,22 +34,29 @@ class Graph:
     def __init__(self, model: keras.Model) -> None:
         self.model = model
         self.sequential = isinstance(model, keras.Sequential)
-        if self.sequential:
+        functional = internals.functional_of(model) if self.sequential else model
+        if functional is None:  # A Sequential model that Keras could not trace.
             values = [KerasTensor((None,)) for _ in range(len(model.layers) + 1)]
             self.inputs, self.outputs = values[0], values[-1]
             self.steps = [
                 Step(layer, (x,), {}, [y]) for layer, x, y in zip(model.layers, values, values[1:])
             ]
         else:
-            self.inputs, self.outputs = model.input, model.output
+            self.inputs, self.outputs = (
+                internals.inputs_of(functional),
+                internals.outputs_of(functional),
+            )
             self.steps = [
                 Step(
-                    n.operation, tuple(n.arguments.args), dict(n.arguments.kwargs), list(n.outputs)
+                    n.operation,
+                    tuple(n.arguments.args),
+                    dict(n.arguments.kwargs),
+                    list(n.outputs),
+                    n,
                 )
-                for depth in sorted(model._nodes_by_depth, reverse=True)
-                for n in model._nodes_by_depth[depth]
-                if n.operation is not None and not n.is_input
+                for n in internals.nodes(functional)
             ]
+        self._writers = {id(tensor): step for step in self.steps for tensor in step.outputs}
         self._readers: dict[int, list[Step | None]] = collections.defaultdict(list)
         for step in self.steps:
             for tensor in step.inputs:
@@ -73,14 +80,16 @@ class Graph:
         readers = self.readers(step)
         return readers[0] if len(readers) == 1 else None
 
-    def build(self, steps: Sequence[Step]) -> keras.Model:
-        if self.sequential:
-            layers = [step.operation for step in steps]
-            first = self.model._layers[0]
-            start = [first] if isinstance(first, keras.layers.InputLayer) else []
-            return keras.Sequential([*start, *layers], name=self.model.name)
-        outputs = self._run(steps, self.inputs, lambda op, args, kwargs, _: op(*args, **kwargs))
-        return keras.Model(self.inputs, outputs, name=self.model.name)
+    def writer(self, tensor: KerasTensor) -> Step | None:
+        return self._writers.get(id(tensor))
+
+    def build(self, steps: Sequence[Step]) -> tuple[keras.Model, dict[int, KerasTensor]]:
+        """The model, and its tensor for the `id` of each of this graph's."""
+        if self.sequential and all(isinstance(step.operation, keras.Layer) for step in steps):
+            layers = [*internals.input_layer_of(self.model), *(step.operation for step in steps)]
+            return keras.Sequential(layers, name=self.model.name), {}
+        values = self._run(steps, self.inputs, lambda op, args, kwargs, _: op(*args, **kwargs))
+        return keras.Model(self.inputs, _filled(self.outputs, values), name=self.model.name), values
 
     def positions(self, steps: Sequence[Step]) -> dict[str, int]:
         """Where Keras would put each operation, by name, in a model built from these steps.
@@ -99,30 +108,56 @@ class Graph:
             return blanks[operation.name].symbolic_call(tensors, outputs)
 
         inputs = tree.map_structure(lambda _: keras.Input((1,), name=f"_{id(_)}"), self.inputs)
-        function = keras.Function(inputs, self._run(steps, inputs, call))
+        function = keras.Function(inputs, _filled(self.outputs, self._run(steps, inputs, call)))
         return {operation.name: index for index, operation in enumerate(function.operations)}
 
-    def _run(self, steps: Sequence[Step], inputs: Any, call: Callable[..., Any]) -> Any:
+    def _run(self, steps: Sequence[Step], inputs: Any, call: Callable[..., Any]) -> dict[int, Any]:
         values = {id(old): new for old, new in zip(tree.flatten(self.inputs), tree.flatten(inputs))}
-
-        def fill(structure: Any) -> Any:
-            return tree.map_structure(
-                lambda t: values[id(t)] if isinstance(t, KerasTensor) else t, structure
-            )
-
         for step in _in_dependency_order(steps, set(values)):
-            results = call(step.operation, fill(step.args), fill(step.kwargs), len(step.outputs))
+            args, kwargs = _filled((step.args, step.kwargs), values)
+            results = call(step.operation, args, kwargs, len(step.outputs))
             values.update(zip(map(id, step.outputs), tree.flatten(results)))
-        return fill(self.outputs)
+        return values
+
+
+def walk(layer: keras.Layer, path: str = "") -> Iterator[tuple[str, keras.Layer]]:
+    """Each layer in a model, once, with its path of names. The model itself comes first."""
+    seen, pending = set(), [(path, layer)]
+    while pending:
+        path, layer = pending.pop()
+        if id(layer) not in seen:
+            seen.add(id(layer))
+            yield path, layer
+            children = [(f"{path}/{c.name}".lstrip("/"), c) for c in internals.sublayers(layer)]
+            pending += reversed(children)
+
+
+def check_model(model: Any) -> None:
+    if not isinstance(model, keras.Layer):
+        path = isinstance(model, str) or hasattr(model, "__fspath__")
+        hint = " Open a file with `keras.saving.load_model` first." if path else ""
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}.{hint}")
+
+
+def _filled(structure: Any, values: dict[int, Any]) -> Any:
+    return tree.map_structure(
+        lambda t: values[id(t)] if isinstance(t, KerasTensor) else t, structure
+    )
 
 
 def _in_dependency_order(steps: Sequence[Step], known: set[int]) -> Iterator[Step]:
-    waiting = collections.deque(steps)
-    while waiting:
-        ready = next(step for step in waiting if known.issuperset(map(id, step.inputs)))
-        waiting.remove(ready)
-        known.update(map(id, ready.outputs))
-        yield ready
+    """The steps in their own order, but each put off until its inputs exist."""
+    waiting: dict[int, list[Step]] = collections.defaultdict(list)
+    pending = list(reversed(steps))
+    while pending:
+        step = pending.pop()
+        if missing := [id(tensor) for tensor in step.inputs if id(tensor) not in known]:
+            waiting[missing[0]].append(step)
+            continue
+        yield step
+        for tensor in step.outputs:
+            known.add(id(tensor))
+            pending += reversed(waiting.pop(id(tensor), []))
 
 
 class _Blank(keras.Operation):

@@ -1,83 +1,119 @@
-"""New layers that hold the very variables of old ones. Keras has no public way to make them."""
+"""Copies of layers that hold the very variables of their originals, and keep in step with them."""
 
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from keras_fusednorm.checkpoint import hooks
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.rewrites import hooks
 
-_SETTINGS = (
-    *("built", "_trainable", "autocast", "_supports_masking", "_input_spec", "_dtype_policy"),
-    *("activity_regularizer", "_build_shapes_dict", "_auto_config", "_path"),
-)
-_TRAINING_STATE = ("_compile", "_loss_tracker", "optimizer", "history", "_eval_epoch_iterator")
+_FAMILY = "_copies"
+# What a fused layer and a stock one each have their own way.
+_PARTICULAR = frozenset({"activation", "engine", "autocast", "built", "name", "_called"})
+
+
+def alias(layer: keras.Layer) -> keras.Layer:
+    copy = internals.alias_of(layer)
+    vars(copy).pop(hooks.MARK, None)
+    return copy
+
+
+def link(copy: keras.Layer, original: keras.Layer) -> keras.Layer:
+    """From now on, freezing either freezes both, and so for any other setting."""
+    family = vars(original).setdefault(_FAMILY, weakref.WeakSet())
+    for layer in (original, copy):
+        family.add(layer)
+        hook = types.MethodType(_set_on_copies, layer)
+        internals.set_untracked(layer, **{_FAMILY: family, internals.SET_ATTRIBUTE_HOOK: hook})
+    return copy
+
+
+def _set_on_copies(layer: keras.Layer, name: str, value: Any) -> tuple[str, Any]:
+    name, value = getattr(type(layer), internals.SET_ATTRIBUTE_HOOK)(layer, name, value)
+    own = name in _PARTICULAR or name in internals.IDENTITY or name.startswith("_self_")
+    if own or isinstance(getattr(type(layer), name, None), property) or _holds(value, keras.Layer):
+        return name, value
+    for copy in vars(layer)[_FAMILY]:
+        # A model is compiled and trained apart from its copies, and a placeholder has no settings.
+        alike = not isinstance(layer, keras.Model) and (
+            type(copy) is type(layer) or name in vars(copy)
+        )
+        if copy is not layer and (alike or name == internals.TRAINABLE):
+            vars(copy)[name] = value
+    return name, value
 
 
 def build_on(new: keras.Layer, old: keras.Layer) -> keras.Layer:
-    """Builds a normalization layer on the variables of another."""
+    """Builds a normalization layer on the variables of another, and hands it the other's settings."""
     if not old.built:
         return new
-    variables = {weight.name: weight for weight in hooks.own_weights(old)}
+    variables = {weight.name: weight for weight in internals.own_weights(old)}
 
     def existing(*args: Any, name: str, **kwargs: Any) -> keras.Variable:
-        # By the list that it is in: a frozen layer's gamma must be able to thaw again.
-        trainable = any(variables[name] is variable for variable in old._trainable_variables)
-        store = "trainable_variables" if trainable else "non_trainable_variables"
-        new._tracker.add_to_store(store, variables[name])
+        internals.track_variable(new, variables[name], like=old)
         return variables[name]
 
-    shape: list[int | None] = [None] * old.input_spec.ndim
-    for axis, size in old.input_spec.axes.items():
-        shape[axis] = size
     vars(new)["add_weight"] = existing
     try:
-        new.build(tuple(shape))
+        new.build(_built_shape(old))
     finally:
         del vars(new)["add_weight"]
-    new._trainable = old.trainable
+    internals.copy_settings(new, old)
+    theirs = {k: v for k, v in vars(old).items() if k not in vars(new) and not k.startswith("_")}
+    internals.set_untracked(
+        new, **{k: v for k, v in theirs.items() if k not in OUR_ATTRIBUTES | internals.IDENTITY}
+    )
     return new
 
 
-def with_sublayers(old: keras.Layer, replace: Callable[[Any], Any]) -> keras.Layer:
-    """A shallow copy of a layer or a subclassed model, with `replace(sublayer)` for each."""
-    kind: Any = type(old)
-    new = kind.__new__(kind)
-    (keras.Model if isinstance(old, keras.Model) else keras.Layer).__init__(new, name=old.name)
-    inherit(new, old, replace)
-    new._layers[:] = [replace(layer) for layer in old._layers]
-    return new
+OUR_ARGUMENTS = frozenset(
+    {"activation", "engine", "swish_scale", "lock_gamma_beta", "broadcast_residual"}
+)
+OUR_ATTRIBUTES = OUR_ARGUMENTS | {"took_residual", "took_pre_add"}
 
 
 def inherit(new: keras.Layer, old: keras.Layer, replace: Callable[[Any], Any]) -> None:
-    """Gives `new` the class, the settings, the variables and the users' own attributes of `old`."""
-    object.__setattr__(new, "__class__", type(old))
-    locked = new._tracker.locked
-    new._tracker.unlock()
-    for store in ("trainable_variables", "non_trainable_variables", "seed_generators"):
-        for item in getattr(old, f"_{store}"):
-            new._tracker.add_to_store(store, item)
-    for name, value in vars(old).items():
-        if name in _SETTINGS:
-            vars(new)[name] = value
-        elif name not in vars(new) and not name.startswith(("_self_", *_TRAINING_STATE)):
-            setattr(new, name, _replace_within(value, replace))
-    if locked or old.built:
-        new._tracker.lock()
+    """Gives `new` all that `old` holds, with `replace(item)` for each layer, variable and tensor."""
+    internals.inherit(
+        new, old, lambda value: _replace_within(value, replace), (_FAMILY, hooks.MARK)
+    )
+
+
+_REPLACED = (keras.Layer, keras.Variable, keras.KerasTensor)
 
 
 def _replace_within(value: Any, replace: Callable[[Any], Any]) -> Any:
-    if isinstance(value, keras.Layer):
+    if isinstance(value, _REPLACED):
         return replace(value)
-    if isinstance(value, dict) and _holds_layers(value):
+    if not _holds(value, _REPLACED):
+        return value
+    if isinstance(value, dict):
         return {key: _replace_within(item, replace) for key, item in value.items()}
-    if isinstance(value, list | tuple) and _holds_layers(value):
-        items = [_replace_within(item, replace) for item in value]
-        return items if isinstance(value, list) else getattr(value, "_make", tuple)(items)
-    return value
+    items = [_replace_within(item, replace) for item in value]
+    return (
+        getattr(value, "_make", tuple)(items)
+        if isinstance(value, tuple)
+        else set(items)
+        if isinstance(value, set)
+        else items
+    )
 
 
-def _holds_layers(value: Any) -> bool:
-    if isinstance(value, dict | list | tuple):
-        return any(map(_holds_layers, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, keras.Layer)
+def _holds(value: Any, kinds: Any) -> bool:
+    if isinstance(value, dict | list | tuple | set):
+        return any(
+            _holds(item, kinds) for item in (value.values() if isinstance(value, dict) else value)
+        )
+    return isinstance(value, kinds)
+
+
+def _built_shape(norm: keras.Layer) -> tuple[int | None, ...]:
+    if norm.input_spec is None:
+        return tuple(norm.get_build_config()["input_shape"])
+    shape: list[int | None] = [None] * norm.input_spec.ndim
+    for axis, size in norm.input_spec.axes.items():
+        shape[axis] = size
+    return tuple(shape)

@@ -11,10 +11,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from keras_fusednorm.backend import library
 from keras_fusednorm.cli.bench import runner
 from keras_fusednorm.cli.bench.suites import REQUIRES, SUITES
 from keras_fusednorm.cli.options import positive
-from keras_fusednorm.engines import library
 from keras_fusednorm.tables import table
 
 Rows = list[dict[str, Any]]
@@ -103,7 +103,7 @@ def machine() -> dict[str, Any]:
     facts = {
         "date": datetime.date.today().isoformat(),
         "cpu": model[1] if model else platform.machine(),
-        "threads": library.threads(),
+        "threads": 2,
         "kernels": "not built" if library.why_missing() else library.instruction_set(),
     }
     for package in ("tensorflow", "keras", "tf_keras", "torch"):

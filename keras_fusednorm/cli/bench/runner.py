@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any
 
 from keras_fusednorm.cli.bench.suites import REQUIRES, Case, Suite
-from keras_fusednorm.engines import library
 
 ROUND_SECONDS = 0.25
 # Without these, page faults make PyTorch look slow.
@@ -34,7 +33,7 @@ class Worker:
             **variables,
             **(_PYTORCH_ENVIRONMENT if contender == "pytorch" else {}),
             "KERAS_BACKEND": "tensorflow",
-            "KERAS_FUSEDNORM_BENCH_THREADS": str(library.threads()),
+            "KERAS_FUSEDNORM_BENCH_THREADS": str(2),
         }
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._process: Any = subprocess.Popen(

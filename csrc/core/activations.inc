@@ -1,0 +1,70 @@
+// The fused activations. value(z) keeps a NaN; gate(dy, z) is dy times the slope at z.
+
+struct Activation {
+  enum Kind { kLinear, kRelu, kLeakyRelu, kSilu, kHardSilu } kind = kLinear;
+  double parameter = 0;  // ReLU's ceiling, leaky ReLU's slope, or the scale inside SiLU's sigmoid.
+};
+
+inline Activation activation_of(const Call& call, const std::string& prefix = "") {
+  const Index kind = call.integer(prefix + "activation", 0, Activation::kHardSilu);
+  return {static_cast<Activation::Kind>(kind), call.number(prefix + "parameter")};
+}
+
+template <class R>
+struct Linear {
+  FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const { return z; }
+  FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R>) const { return dy; }
+};
+
+template <class R>
+struct Relu {
+  R ceiling;
+  FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const {
+    const Vec<R> positive = z < 0 ? Vec<R>{} : z;
+    return positive > ceiling ? splat(ceiling) : positive;
+  }
+  FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R> z) const {
+    const Vec<R> open = z > 0 ? dy : Vec<R>{};
+    return z >= ceiling ? Vec<R>{} : open;
+  }
+};
+
+template <class R>
+struct LeakyRelu {
+  R slope;
+  FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const { return z < 0 ? z * slope : z; }
+  FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R> z) const { return z > 0 ? dy : dy * slope; }
+};
+
+template <class R>
+struct Silu {
+  R scale;
+  FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const { return z / (1 + exp(z * -scale)); }
+  FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R> z) const {
+    const Vec<R> t = z * scale, s = sigmoid(t);
+    return dy * s * (1 + t * (1 - s));
+  }
+};
+
+template <class R>
+struct HardSilu {
+  FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const {
+    return z * Relu<R>{1}.value((z + 3) * R(1.0 / 6));
+  }
+  FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R> z) const {
+    const Vec<R> open = z >= 3 ? dy : dy * (z * R(1.0 / 3) + R(0.5));
+    return z <= -3 ? Vec<R>{} : open;
+  }
+};
+
+template <class R, class Body>
+FUSEDNORM_INLINE inline void with_activation(const Activation& activation, const Body& body) {
+  const R parameter = static_cast<R>(activation.parameter);
+  switch (activation.kind) {
+    case Activation::kLinear: return body(Linear<R>{});
+    case Activation::kRelu: return body(Relu<R>{parameter});
+    case Activation::kLeakyRelu: return body(LeakyRelu<R>{parameter});
+    case Activation::kSilu: return body(Silu<R>{parameter});
+    case Activation::kHardSilu: return body(HardSilu<R>{});
+  }
+}

@@ -1,0 +1,154 @@
+#include "core/call.h"
+
+#include <algorithm>
+#include <charconv>
+#include <cstring>
+
+namespace fusednorm {
+namespace {
+
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (std::size_t start = 0; !text.empty() && start <= text.size();) {
+    const std::size_t end = std::min(text.find(separator, start), text.size());
+    parts.emplace_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
+int position(const std::vector<std::string>& names, std::string_view name) {
+  const auto found = std::find(names.begin(), names.end(), name);
+  return found == names.end() ? -1 : static_cast<int>(found - names.begin());
+}
+
+[[noreturn]] void refuse(std::string_view name, const std::string& rule) {
+  throw InvalidArgument("`" + std::string(name) + "` " + rule + ".");
+}
+
+std::string describe(const Shape& shape) {
+  std::string text;
+  for (Index size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + text + ")";
+}
+
+Array checked(Array array, std::string_view name, DType dtype, const Shape& shape) {
+  if (array.dtype != dtype) refuse(name, "has the wrong dtype");
+  if (array.shape != shape) {
+    refuse(name, "must have shape " + describe(shape) + ". Received: " + describe(array.shape));
+  }
+  return array;
+}
+
+}  // namespace
+
+void require(bool condition, const char* message) {
+  if (!condition) throw InvalidArgument(message);
+}
+
+Index product(const Shape& shape, std::size_t begin, std::size_t end) {
+  Index result = 1;
+  for (std::size_t i = begin; i < end; ++i) {
+    // Only an empty tensor can get this far with such dimensions.
+    require(!__builtin_mul_overflow(result, shape[i], &result), "The shape is too large.");
+  }
+  return result;
+}
+
+DType Array::real() const {
+  require(dtype < DType::kBool, "Expected a floating-point tensor.");
+  return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
+}
+
+std::vector<double> Array::read(Index count, double otherwise) const {
+  if (!*this) return std::vector<double>(count, otherwise);
+  if (dtype == DType::kFloat64) return {as<double>(), as<double>() + count};
+  return {as<float>(), as<float>() + count};
+}
+
+void Array::write(const std::vector<double>& values) const {
+  if (!*this) return;
+  if (dtype == DType::kFloat64) std::copy(values.begin(), values.end(), as<double>());
+  else std::copy(values.begin(), values.end(), as<float>());
+}
+
+Signature::Signature(std::string_view text) {
+  const std::vector<std::string> parts = split(text, ';');
+  require(parts.size() == 5, "The signature must have five parts.");
+  for (const Target& target : targets()) {
+    for (const Kernel* k = target.kernels; target.name == parts[1] && k->name; ++k) {
+      if (k->name == parts[0]) kernel = k->run;
+    }
+  }
+  require(kernel, "The signature names no kernel that this CPU can run.");
+  inputs = split(parts[2], ',');
+  outputs = split(parts[3], ',');
+  for (const std::string& setting : split(parts[4], ',')) {
+    const std::size_t equals = setting.find('=');
+    const char* end = setting.data() + setting.size();
+    std::uint64_t bits = 0;
+    require(equals != setting.npos &&
+                std::from_chars(setting.data() + equals + 1, end, bits, 16).ptr == end,
+            "A setting must be a name and a number.");
+    settings.push_back(setting.substr(0, equals));
+    std::memcpy(&values.emplace_back(), &bits, sizeof bits);
+  }
+}
+
+Call::Call(const Signature& signature, Index inputs, Index outputs) : signature_(signature) {
+  require(Index(signature.inputs.size()) == inputs && Index(signature.outputs.size()) == outputs,
+          "The signature must name each input and each output.");
+}
+
+void Call::run() {
+  signature_.kernel(*this);
+  require(written_ == signature_.outputs.size(), "The kernel does not have all those outputs.");
+}
+
+Array Call::input(std::string_view name) {
+  const int index = position(signature_.inputs, name);
+  if (index < 0) refuse(name, "is needed");
+  return input_at(index);
+}
+
+Array Call::input(std::string_view name, DType dtype, const Shape& shape) {
+  return checked(input(name), name, dtype, shape);
+}
+
+Array Call::optional(std::string_view name, DType dtype, const Shape& shape) {
+  return position(signature_.inputs, name) < 0 ? Array{} : input(name, dtype, shape);
+}
+
+bool Call::wants(std::string_view output) const {
+  return position(signature_.outputs, output) >= 0;
+}
+
+Array Call::output(std::string_view name, DType dtype, const Shape& shape,
+                   std::initializer_list<const Array*> reusable) {
+  const int index = position(signature_.outputs, name);
+  if (index < 0) return {};
+  // TensorFlow aborts the process on a shape whose size overflows.
+  if (product(shape, 0, shape.size()) >= Index{1} << 56) refuse(name, "would be too large");
+  std::vector<int> candidates;
+  for (const Array* array : reusable) {
+    if (*array) candidates.push_back(array->index);
+  }
+  ++written_;
+  return checked(output_at(index, shape, candidates), name, dtype, shape);
+}
+
+double Call::number(std::string_view name) const {
+  const int index = position(signature_.settings, name);
+  if (index < 0) refuse(name, "is needed");
+  return signature_.values[index];
+}
+
+Index Call::integer(std::string_view name, Index lowest, Index highest) const {
+  const double value = number(name);
+  if (!(value >= lowest && value <= highest)) {
+    refuse(name, "must lie between " + std::to_string(lowest) + " and " + std::to_string(highest));
+  }
+  return static_cast<Index>(value);
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,98 @@
+// One call of a kernel: its tensors and settings by name, whichever framework holds them.
+//
+// A host implements `input_at` and `output_at`. A kernel asks for what it needs and checks it, so
+// that nothing a caller can pass makes it read or write out of bounds.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace fusednorm {
+
+using Index = std::int64_t;
+using Shape = std::vector<Index>;
+
+enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kBool, kOther };
+
+// Each host turns this into its framework's error.
+struct InvalidArgument : std::runtime_error {
+  using runtime_error::runtime_error;
+};
+
+void require(bool condition, const char* message);
+Index product(const Shape& shape, std::size_t begin, std::size_t end);
+
+// A dense, row-major tensor that the host keeps alive for the length of the call.
+struct Array {
+  int index = -1;  // Among the inputs or the outputs. Negative if it is absent.
+  void* data = nullptr;
+  DType dtype = DType::kOther;
+  Shape shape;
+
+  explicit operator bool() const { return index >= 0; }
+  Index size() const { return product(shape, 0, shape.size()); }
+  template <class T> T* as() const { return static_cast<T*>(data); }
+  // The dtype of the parameters and the statistics beside this tensor: float32 or float64.
+  DType real() const;
+  // For small tensors of those two dtypes. An absent one reads as `otherwise`, and takes no write.
+  std::vector<double> read(Index count, double otherwise = 0) const;
+  void write(const std::vector<double>& values) const;
+};
+
+// What is the same at every call, parsed from "kernel;isa;inputs;outputs;settings". The lists are
+// separated by commas. A setting is "name=" and a double's bits in hexadecimal, which no locale
+// and no framework's attribute type can round.
+struct Signature {
+  explicit Signature(std::string_view text);
+
+  void (*kernel)(class Call&) = nullptr;
+  std::vector<std::string> inputs, outputs, settings;
+  std::vector<double> values;
+};
+
+class Call {
+ public:
+  Call(const Signature& signature, Index inputs, Index outputs);
+  virtual ~Call() = default;
+  void run();
+
+  Array input(std::string_view name);
+  Array input(std::string_view name, DType dtype, const Shape& shape);
+  Array optional(std::string_view name, DType dtype, const Shape& shape);
+  bool wants(std::string_view output) const;
+  // Absent unless it is wanted. It may take over the memory of a `reusable` input.
+  Array output(std::string_view name, DType dtype, const Shape& shape,
+               std::initializer_list<const Array*> reusable = {});
+
+  double number(std::string_view name) const;
+  Index integer(std::string_view name, Index lowest, Index highest) const;
+  bool flag(std::string_view name) const { return number(name) != 0; }
+  int threads() const { return static_cast<int>(integer("threads", 1, 1 << 20)); }
+
+ protected:
+  virtual Array input_at(int index) = 0;
+  virtual Array output_at(int index, const Shape& shape, const std::vector<int>& reusable) = 0;
+
+ private:
+  const Signature& signature_;
+  std::size_t written_ = 0;
+};
+
+struct Kernel {
+  const char* name;  // Null past the last.
+  void (*run)(Call&);
+};
+
+struct Target {
+  std::string name;
+  const Kernel* kernels;
+};
+
+// The instruction sets that this CPU can run, fastest first.
+const std::vector<Target>& targets();
+
+}  // namespace fusednorm

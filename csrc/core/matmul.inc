@@ -1,0 +1,185 @@
+// Matrix products. Each element's sum runs in one order, however the work is shared out.
+
+// Element (i, j) is data[i * row + j * column].
+template <class R>
+struct Matrix {
+  const R* data;
+  Index row, column;
+
+  Matrix at(Index i, Index j) const { return {data + i * row + j * column, row, column}; }
+  Matrix transposed() const { return {data, column, row}; }
+};
+
+// kTileRows rows of a panel's vectors fill the registers.
+constexpr Index kPanelVectors = kVectorBytes == 64 ? 4 : 2, kTileRows = 6;
+template <class R> constexpr Index kPanel = kPanelVectors * kLanes<R>;
+
+// Up to kPanel columns of a right operand, rearranged to lie row after row in whole vectors.
+template <class R>
+struct Panel {
+  R* data;
+  Index depth, width;
+
+  void fill(Matrix<R> from) const {
+    const Index pitch = round_up(width, kLanes<R>);
+    if (from.column == 1) {
+      for (Index k = 0; k < depth; ++k) {
+        prefetch(from.data, (k + 8) * from.row);
+        each_vector<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
+          store(data + k * pitch + j, load(from.data + k * from.row + j, n));
+        });
+      }
+      return;
+    }
+    for (Index j = 0; j < width; j += kLanes<R>) {
+      each_vector<R>(depth, [&](Index k, auto n) FUSEDNORM_INLINE {
+        Vec<R> square[kLanes<R>];
+        for (Index i = 0; i < kLanes<R>; ++i) {
+          square[i] = j + i < width ? load(from.at(k, j + i).data, n) : Vec<R>{};
+        }
+        transpose(square, std::make_index_sequence<kLanes<R>>{});
+        for (Index i = 0; i < kLanes<R> && k + i < depth; ++i) {
+          store(data + (k + i) * pitch + j, square[i]);
+        }
+      });
+    }
+  }
+
+  // product (+)= left @ this
+  void multiply(Matrix<R> left, Index rows, R* product, Index pitch, bool add) const {
+    const Index tiles = ceil_div(rows, kTileRows);
+    for (Index tile = 0; tile < tiles; ++tile) {
+      const Share part(rows, tile, tiles);
+      multiply_tile<kTileRows, kPanelVectors>(left.at(part.begin, 0), part.end - part.begin,
+                                              product + part.begin * pitch, pitch, add);
+    }
+  }
+
+ private:
+  // Interleaving the two halves of a square, once per bit of its size, transposes it.
+  template <std::size_t... kLane>
+  FUSEDNORM_INLINE static void transpose(Vec<R>* square, std::index_sequence<kLane...>) {
+    constexpr std::size_t kSize = sizeof...(kLane);
+#pragma GCC unroll 4
+    for (std::size_t bit = 1; bit < kSize; bit *= 2) {
+      Vec<R> next[kSize];
+#pragma GCC unroll 8
+      for (std::size_t i = 0; i < kSize / 2; ++i) {
+        const Vec<R> a = square[i], b = square[i + kSize / 2];
+        next[2 * i] = shuffle<(kLane / 2 + kLane % 2 * kSize)...>(a, b);
+        next[2 * i + 1] = shuffle<(kSize / 2 + kLane / 2 + kLane % 2 * kSize)...>(a, b);
+      }
+      std::memcpy(square, next, sizeof next);
+    }
+  }
+
+  template <Index kRows, Index kVectors>
+  void multiply_tile(const Matrix<R> left, Index rows, R* product, Index pitch, bool add) const {
+    if constexpr (kRows > 1) {
+      if (rows < kRows) return multiply_tile<kRows - 1, kVectors>(left, rows, product, pitch, add);
+    }
+    if constexpr (kVectors > 1) {
+      if (width <= (kVectors - 1) * kLanes<R>) {
+        return multiply_tile<kRows, kVectors - 1>(left, rows, product, pitch, add);
+      }
+    }
+#pragma GCC unroll 8
+    for (Index i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (Index v = 0; v < kVectors; ++v) prefetch(product, i * pitch + v * kLanes<R>);
+    }
+    Vec<R> sums[kRows][kVectors] = {};
+    const R* right = data;
+    for (Index k = 0, count = depth; k < count; ++k, right += kVectors * kLanes<R>) {
+#pragma GCC unroll 8
+      for (Index i = 0; i < kRows; ++i) {
+        const Vec<R> factor = splat(left.data[i * left.row + k * left.column]);
+#pragma GCC unroll 4
+        for (Index v = 0; v < kVectors; ++v) sums[i][v] += factor * load(right + v * kLanes<R>);
+      }
+    }
+    const Index last = width - (kVectors - 1) * kLanes<R>;
+#pragma GCC unroll 8
+    for (Index i = 0; i < kRows; ++i) {
+#pragma GCC unroll 4
+      for (Index v = 0; v < kVectors; ++v) {
+        R* to = product + i * pitch + v * kLanes<R>;
+        if (v < kVectors - 1 || last == kLanes<R>) {
+          store(to, add ? sums[i][v] + load(to) : sums[i][v]);
+        } else {
+          store(to, add ? sums[i][v] + load(to, last) : sums[i][v], last);
+        }
+      }
+    }
+  }
+};
+
+// A whole right operand, as panels.
+template <class R>
+class Panels {
+ public:
+  Panels(Index depth, Index width)
+      : width_(width), depth_(depth), memory_(count(), depth * kPanel<R>, Fill::kNothing) {}
+
+  Index count() const { return ceil_div(width_, kPanel<R>); }
+  Panel<R> operator[](Index i) const {
+    return {memory_[i], depth_, std::min(kPanel<R>, width_ - i * kPanel<R>)};
+  }
+
+ private:
+  Index width_, depth_;
+  Scratch<R> memory_;
+};
+
+// product = left @ right, of shapes (rows, depth) and (depth, width), on one thread.
+// A block of the right operand waits in the second-level cache while the left's rows pass by.
+template <class R>
+void multiply_block(Matrix<R> left, Matrix<R> right, Index rows, Index depth, Index width,
+                    R* product, Index pitch) {
+  constexpr Index kDepth = 256, kRowsAtOnce = 8 * kTileRows;
+  const Index steps = std::max<Index>(ceil_div(depth, kDepth), 1);
+  const Panels<R> panels(ceil_div(depth, steps), width);
+  const Scratch<R> gathered(kDepth, kRowsAtOnce, Fill::kNothing);
+  for (Index step = 0; step < steps; ++step) {
+    const Share part(depth, step, steps);
+    const auto panel = [&](Index i) {
+      return Panel<R>{panels[i].data, part.end - part.begin, panels[i].width};
+    };
+    for (Index i = 0; i < panels.count(); ++i) panel(i).fill(right.at(part.begin, i * kPanel<R>));
+    for (Index first = 0; first < rows; first += kRowsAtOnce) {
+      const Index count = std::min(kRowsAtOnce, rows - first);
+      Matrix<R> some = left.at(first, part.begin);
+      if (some.column != 1) {  // Columns far apart would evict each other.
+        for (Index k = 0; k < part.end - part.begin; ++k) {
+          copy(some.at(0, k).data, count, gathered[k]);
+        }
+        some = {gathered[0], 1, gathered.pitch()};
+      }
+      for (Index i = 0; i < panels.count(); ++i) {
+        panel(i).multiply(some, count, product + first * pitch + i * kPanel<R>, pitch, step > 0);
+      }
+    }
+  }
+}
+
+// The same on many threads. One of each operand's two strides must be 1.
+template <class R>
+void matmul(Matrix<R> left, Matrix<R> right, Index rows, Index depth, Index width, R* product,
+            Index pitch, int threads) {
+  if (rows == 0 || width == 0) return;
+  threads = threads_worth_waking(rows * width / 16 * depth, threads);
+  const Index panels = ceil_div(width, kPanel<R>);
+  Index across = ceil_div(width, 256), down = ceil_div(rows, 1024);
+  while (threads > 1 && (across * down < 2 * threads || across * down == 2 * threads + 1)) {
+    if (across < panels && width / across >= rows / down / 2) ++across;
+    else if (rows / down >= 2 * kTileRows) ++down;
+    else break;
+  }
+  parallel_for(across * down, threads, Order::kForward, [&](Index task) {
+    const Share tall(rows, task / across, down), wide(panels, task % across, across);
+    const Index column = wide.begin * kPanel<R>;
+    multiply_block(left.at(tall.begin, 0), right.at(0, column), tall.end - tall.begin, depth,
+                   std::min(wide.end * kPanel<R>, width) - column,
+                   product + tall.begin * pitch + column, pitch);
+  });
+}

@@ -1,0 +1,60 @@
+// Working memory, and the integer helpers that size it.
+#pragma once
+
+#include <sys/mman.h>
+
+#include <cstring>
+#include <memory>
+
+#include "core/call.h"
+
+namespace fusednorm {
+
+// Elements in the widest vector of any target.
+constexpr Index kMaxLanes = 16;
+
+constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
+
+// Memory that is fresh from the system faults at each page, which can take as long as the kernel.
+inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr Index kHugePage = 1 << 21;
+  const Index address = reinterpret_cast<Index>(data);
+  const Index begin = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+enum class Fill { kZeros, kNothing };
+
+// A table whose rows start on a cache line and are padded to whole vectors.
+template <class T>
+class Scratch {
+ public:
+  Scratch(Index rows, Index width, Fill fill = Fill::kZeros)
+      : pitch_(round_up(width, kMaxLanes)),
+        bytes_(bytes_for(rows, pitch_)),
+        memory_(new char[bytes_ + kLine - 1]),  // An aligned `new` is far slower.
+        data_(reinterpret_cast<T*>(round_up(reinterpret_cast<Index>(memory_.get()), kLine))) {
+    if (fill == Fill::kZeros) clear();
+  }
+
+  T* operator[](Index row) const { return data_ + row * pitch_; }
+  Index pitch() const { return pitch_; }
+  void clear() { std::memset(data_, 0, bytes_); }
+
+ private:
+  static std::size_t bytes_for(Index rows, Index pitch) {
+    if (pitch > 0 && rows > (Index{1} << 56) / pitch) throw std::bad_alloc();
+    return sizeof(T) * rows * pitch;
+  }
+
+  static constexpr Index kLine = 64;
+  Index pitch_;
+  std::size_t bytes_;
+  std::unique_ptr<char[]> memory_;
+  T* data_;
+};
+
+}  // namespace fusednorm

@@ -1,0 +1,180 @@
+#include "core/thread_pool.h"
+
+#include <pthread.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cfenv>
+#include <chrono>
+#include <condition_variable>
+#include <exception>
+#include <mutex>
+#include <system_error>
+#include <thread>
+
+namespace fusednorm {
+namespace {
+
+constexpr int kMaxThreads = 64;
+
+// Long enough to bridge the passes of one kernel; short enough to leave the core to
+// the framework's own threads, which run the next op.
+constexpr std::chrono::microseconds kSpinTime{50};
+
+// One parallel loop. A thread that finishes its stretch takes tasks from the others', so a worker
+// that wakes late, or never, delays nobody.
+class Job {
+ public:
+  Job(Index tasks, int threads, Order order, void (*call)(const void*, Index), const void* body)
+      : tasks_(tasks), threads_(threads), order_(order), call_(call), body_(body) {
+    std::fegetenv(&rounding_);
+  }
+
+  int threads() const { return threads_; }
+
+  void help(int thread) {
+    // TensorFlow flushes denormals on its threads. A task must round alike wherever it runs.
+    std::fenv_t own;
+    std::fegetenv(&own);
+    std::fesetenv(&rounding_);
+    work(thread);
+    std::fesetenv(&own);
+  }
+
+  // For threads that do not know their number.
+  void join() { help(std::this_thread::get_id() == owner_ ? 0 : ++joined_); }
+
+  void work(int thread) {
+    try {
+      for (int i = 0; i < threads_; ++i) drain((thread + i) % threads_);
+    } catch (...) {
+      if (!failed_.exchange(true)) failure_ = std::current_exception();
+    }
+  }
+
+  void rethrow_failure() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  void drain(int stretch) {
+    const Index begin = tasks_ * stretch / threads_, end = tasks_ * (stretch + 1) / threads_;
+    for (Index i; (i = taken_[stretch].count++) < end - begin;) {
+      call_(body_, order_ == Order::kForward ? begin + i : end - 1 - i);
+    }
+  }
+
+  struct alignas(64) Counter {
+    std::atomic<Index> count{0};
+  };
+
+  const Index tasks_;
+  const int threads_;
+  const Order order_;
+  void (*const call_)(const void*, Index);
+  const void* const body_;
+  std::fenv_t rounding_;
+  const std::thread::id owner_ = std::this_thread::get_id();
+  std::atomic<int> joined_{0};
+  std::atomic<bool> failed_{false};
+  std::exception_ptr failure_;
+  Counter taken_[kMaxThreads];
+};
+
+class Pool {
+ public:
+  void run(Job& job) {
+    // A framework may run several kernels at once. Each posts its loop in a slot.
+    const auto claim = [](Slot& slot) { return !slot.taken.exchange(true); };
+    Slot* slot = std::find_if(slots_, slots_ + kSlots, claim);
+    if (slot == slots_ + kSlots) return job.work(0);  // The cores are busy anyway.
+    slot->job = &job;
+    {
+      std::lock_guard<std::mutex> lock(mutex_);
+      hire(job.threads() - 1);
+      ++announced_;
+    }
+    wake_.notify_all();
+    job.work(0);
+    slot->job = nullptr;
+    while (slot->helping > 0) std::this_thread::yield();
+    slot->taken = false;
+  }
+
+ private:
+  static constexpr int kSlots = 8;
+
+  struct alignas(64) Slot {
+    std::atomic<bool> taken{false};
+    std::atomic<Job*> job{nullptr};
+    std::atomic<int> helping{0};
+  };
+
+  void hire(int wanted) {
+    try {
+      for (; workers_ < wanted; ++workers_) std::thread(&Pool::serve, this, workers_ + 1).detach();
+    } catch (const std::exception&) {
+      // The system has no thread to spare. Those that exist take over the work.
+    }
+  }
+
+  void serve(int thread) {
+    for (Index seen = 0;;) {
+      seen = wait_past(seen);
+      for (Slot& slot : slots_) {
+        if (!slot.job) continue;
+        ++slot.helping;  // Before using the job: its owner does not return while anyone is counted.
+        if (Job* job = slot.job; job && thread < job->threads()) job->help(thread);
+        --slot.helping;
+      }
+    }
+  }
+
+  Index wait_past(Index seen) {
+    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+    while (announced_ == seen && std::chrono::steady_clock::now() < bedtime) {
+      std::this_thread::yield();
+    }
+    if (announced_ == seen) {
+      std::unique_lock<std::mutex> lock(mutex_);
+      wake_.wait(lock, [&] { return announced_ != seen; });
+    }
+    return announced_;
+  }
+
+  Slot slots_[kSlots];
+  std::atomic<Index> announced_{0};
+  int workers_ = 0;
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
+// Never destroyed, since workers outlive main(). A forked child has none of them, and starts anew.
+Pool* pool = [] {
+  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  return new Pool;
+}();
+
+std::atomic<OpenMp> openmp{nullptr};
+
+}  // namespace
+
+void use_openmp(OpenMp parallel) { openmp = parallel; }
+
+void run_tasks(Index tasks, int threads, Order order, void (*call)(const void*, Index),
+               const void* body) {
+  threads = static_cast<int>(std::min<Index>({tasks, threads, kMaxThreads}));
+  if (threads <= 1) {
+    for (Index i = 0; i < tasks; ++i) call(body, order == Order::kForward ? i : tasks - 1 - i);
+    return;
+  }
+  Job job(tasks, threads, order, call, body);
+  if (const OpenMp parallel = openmp) {
+    parallel([](void* erased) { static_cast<Job*>(erased)->join(); }, &job, threads, 0);
+  } else {
+    pool->run(job);
+  }
+  job.rethrow_failure();
+}
+
+}  // namespace fusednorm

@@ -1,0 +1,42 @@
+// A parallel loop: on OpenMP's threads beside PyTorch, and else on threads of its own.
+#pragma once
+
+#include "core/call.h"
+
+namespace fusednorm {
+
+// Each thread starts on its own stretch of the tasks, the same one in every loop of that length.
+// A second pass runs its stretch backward, to begin with what the first left in the cache.
+enum class Order { kForward, kBackward };
+
+// OpenMP's threads spin for milliseconds after each of PyTorch's ops, so others would have to fight
+// them for the cores. Given the `GOMP_parallel` of the runtime that is loaded, loops use those.
+using OpenMp = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+void use_openmp(OpenMp parallel);
+
+void run_tasks(Index tasks, int threads, Order order, void (*call)(const void*, Index),
+               const void* body);
+
+// Calls body(task) once for each task, on at most `threads` threads, the caller's among them.
+// Safe from many threads at once, and after fork. Rethrows an exception from the body.
+template <class Body>
+void parallel_for(Index tasks, int threads, Order order, const Body& body) {
+  auto call = [](const void* erased, Index task) { (*static_cast<const Body*>(erased))(task); };
+  run_tasks(tasks, threads, order, call, &body);
+}
+
+// The part of `count` items that falls to one of `tasks`.
+struct Share {
+  Share(Index count, Index task, Index tasks)
+      : begin(count * task / tasks), end(count * (task + 1) / tasks) {}
+  Index begin, end;
+};
+
+// Waking a thread costs more than it saves on a small tensor.
+inline int threads_worth_waking(Index elements, int threads) {
+  constexpr Index kElementsPerThread = 1 << 16;
+  const Index useful = elements / kElementsPerThread;
+  return useful < 1 ? 1 : useful < threads ? static_cast<int>(useful) : threads;
+}
+
+}  // namespace fusednorm

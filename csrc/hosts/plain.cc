@@ -1,0 +1,66 @@
+// Plain C: the kernels on raw pointers, for PyTorch, and what Python asks about the library.
+#include "core/thread_pool.h"
+#include "core/tiling.h"
+#include "hosts/export.h"
+
+namespace fusednorm {
+namespace {
+
+class PlainCall : public Call {
+ public:
+  PlainCall(const Signature& signature, const Index* words, Index inputs, Index outputs)
+      : Call(signature, inputs, outputs), inputs_(inputs) {
+    for (Index i = 0; i < inputs + outputs; words += 3 + words[2], ++i) {
+      arrays_.push_back({static_cast<int>(i < inputs ? i : i - inputs),
+                         reinterpret_cast<void*>(words[0]), static_cast<DType>(words[1]),
+                         Shape(words + 3, words + 3 + words[2])});
+    }
+  }
+
+ private:
+  Array input_at(int index) override { return arrays_[index]; }
+
+  Array output_at(int index, const Shape&, const std::vector<int>&) override {
+    const Array& array = arrays_[inputs_ + index];
+    if (array.dtype <= DType::kFloat64) prefer_huge_pages(array.data, array.size() * sizeof(float));
+    return array;
+  }
+
+  Index inputs_;
+  std::vector<Array> arrays_;
+};
+
+}  // namespace
+
+// `words` holds the address, the dtype, the rank and the sizes of each input, then of each output.
+// Returns null, or what went wrong.
+FUSEDNORM_EXPORT const char* fusednorm_run(const char* signature, const Index* words, Index inputs,
+                                           Index outputs) {
+  thread_local std::string problem;
+  try {
+    PlainCall(Signature(signature), words, inputs, outputs).run();
+    return nullptr;
+  } catch (const InvalidArgument& error) {
+    return (problem = error.what()).c_str();
+  } catch (const std::exception&) {
+    return kOutOfMemory;
+  }
+}
+
+FUSEDNORM_EXPORT void fusednorm_use_openmp(OpenMp parallel) { use_openmp(parallel); }
+
+// The instruction sets that this CPU can run, fastest first; null past the last.
+FUSEDNORM_EXPORT const char* fusednorm_target(std::size_t index) {
+  return index < targets().size() ? targets()[index].name.c_str() : nullptr;
+}
+
+// All sizes must be positive, and `groups` must divide `channels`.
+FUSEDNORM_EXPORT Index fusednorm_backward_workspace(Index samples, Index rows, Index channels,
+                                                    Index inner, Index groups, Index real_bytes,
+                                                    Index threads) {
+  const Index parameters = sizeof(double) * (6 * channels + 7 * samples * groups);
+  const Tiling tiling({samples, rows, channels, inner, groups});
+  return parameters + tiling.backward_workspace(real_bytes, static_cast<int>(threads));
+}
+
+}  // namespace fusednorm

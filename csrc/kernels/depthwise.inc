@@ -1,0 +1,687 @@
+// Depthwise convolution, channels last, with the norm and the activation on either side of it.
+//
+// A task takes a strip of channels through some tiles of the images, row by row. Each row is
+// staged once into a ring that stays in the cache: widened, normalized, activated, and only then
+// padded with zeros. There each vector of channels has a plane of its own, and columns are sorted
+// by their phase in the stride. So any size, stride or dilation is just a list of taps, each a
+// weight and the start of a contiguous run.
+
+// One spatial axis.
+struct Window {
+  Index size, taps, stride, dilation, before, outputs;
+
+  Window(const Call& call, const std::string& axis, Index inputs, Index kernel_size)
+      : size(inputs), taps(kernel_size) {
+    constexpr Index kLimit = 1 << 24;
+    stride = call.integer(axis + "_stride", 1, kLimit);
+    dilation = call.integer(axis + "_dilation", 1, kLimit);
+    before = call.integer(axis + "_before", 0, kLimit);
+    require(taps > 0 && taps < kLimit && size < Index{1} << 40, "A size is out of range.");
+    const Index padded = before + size + call.integer(axis + "_after", 0, kLimit);
+    if (call.flag("same")) {
+      outputs = ceil_div(padded, stride);
+      before += std::max<Index>((outputs - 1) * stride + reach() + 1 - padded, 0) / 2;
+    } else {
+      require(padded > reach(), "The input is smaller than the kernel.");
+      outputs = (padded - reach() - 1) / stride + 1;
+    }
+    if (outputs == 1) stride = std::min(stride, before + size + 1);
+  }
+
+  Index reach() const { return (taps - 1) * dilation; }
+};
+
+// A norm and an activation, as constants per channel. Either may be absent.
+struct Stage {
+  Activation activation;
+  bool normalizes;
+  std::vector<double> gamma, beta;
+  Statistics statistics;
+
+  Stage(Call& call, const std::string& prefix, DType real, Index channels)
+      : Stage(activation_of(call, prefix), call.optional(prefix + "statistics", real, {4, channels}),
+              call.optional(prefix + "gamma", real, {channels}),
+              call.optional(prefix + "beta", real, {channels}), channels) {}
+
+  bool exists() const { return normalizes || activation.kind != Activation::kLinear; }
+
+  // The rows are those of `Coefficient`. The means are those of g and g * x_hat, if they count.
+  template <class R>
+  Scratch<R> table(const double* mean_g = nullptr, const double* mean_g_x_hat = nullptr) const {
+    Scratch<R> k(kCoefficients, gamma.size());
+    for (std::size_t c = 0; c < gamma.size(); ++c) {
+      const Standardizer<R> norm{statistics.mean[c], statistics.rstd[c]};
+      k[kCenter][c] = norm.center();
+      k[kScale][c] = norm.scale(gamma[c]);
+      k[kShift][c] = norm.shift(gamma[c], beta[c]);
+      if (!mean_g) continue;
+      k[kSlope][c] = norm.slope(gamma[c] * mean_g_x_hat[c]);
+      k[kOffset][c] = norm.offset(gamma[c] * mean_g[c], gamma[c] * mean_g_x_hat[c]);
+    }
+    return k;
+  }
+
+ private:
+  Stage(Activation fused, const Array& saved, const Array& gammas, const Array& betas, Index count)
+      : activation(fused), normalizes(saved), gamma(gammas.read(count, 1)), beta(betas.read(count)),
+        statistics(saved, count) {}
+};
+
+struct Convolution {
+  const Array x, kernel;
+  const Index images, multiplier, channels;  // Channels are counted after the multiplier.
+  const Window down, across;
+  const Stage in, out;
+  const int threads;
+
+  explicit Convolution(Call& call)
+      : x(call.input("x")),
+        kernel(checked_kernel(call, x)),
+        images(x.shape[0]),
+        multiplier(kernel.shape[3]),
+        channels(x.shape[3] * multiplier),
+        down(call, "row", x.shape[1], kernel.shape[0]),
+        across(call, "column", x.shape[2], kernel.shape[1]),
+        in(call, "in_", x.real(), channels),
+        out(call, "out_", x.real(), channels),
+        threads(threads_worth_waking(std::min<Index>(x.size(), 1 << 30) * 3, call.threads())) {
+    require(multiplier == 1 || !in.exists(), "A depth multiplier takes no norm before it.");
+  }
+
+  Shape output_shape() const { return {images, down.outputs, across.outputs, channels}; }
+  Index taps() const { return down.taps * across.taps; }
+  Index pixels() const { return images * down.size * across.size; }
+  Index output_pixels() const { return images * down.outputs * across.outputs; }
+
+  // x, with each channel once for each of its filters.
+  template <class T>
+  const T* repeated(std::vector<T>& memory) const {
+    if (multiplier == 1) return x.as<T>();
+    memory.resize(x.size() * multiplier);
+    parallel_for(multiplier, 1, Order::kForward, [&](Index copy) {
+      const T* from = x.as<T>();
+      for (Index i = 0, n = x.size(), m = multiplier; i < n; ++i) memory[i * m + copy] = from[i];
+    });
+    return memory.data();
+  }
+
+ private:
+  static Array checked_kernel(Call& call, const Array& x) {
+    const Array kernel = call.input("kernel");
+    require(x.shape.size() == 4 && kernel.shape.size() == 4 && kernel.size() > 0,
+            "`x` and `kernel` must have rank 4, and `kernel` must not be empty.");
+    const Shape& k = kernel.shape;
+    return call.input("kernel", x.real(), {k[0], k[1], x.shape[3], k[3]});
+  }
+};
+
+// How a grid of (images, rows, columns, channels) is cut up: by its shape alone, so that every
+// sum is taken in the same order on every run.
+struct ConvolutionCuts {
+  Index channels, rows, columns, strip, strips, width, tiles_across, bands, tiles, parts;
+
+  ConvolutionCuts(const Convolution& p, Index height, Index length)
+      : channels(p.channels), rows(height), columns(length) {
+    tiles_across = ceil_div(columns, std::max<Index>(128, 2 * p.across.reach()));
+    width = ceil_div(columns, tiles_across);
+    const Index ring = std::min(p.down.reach() + 1, p.down.size + 1) *
+                       (width * p.across.stride + p.across.reach());
+    const Index widest = std::clamp<Index>((1 << 16) / ring / kMaxLanes, 1, 16) * kMaxLanes;
+    strip = round_up(ceil_div(channels, ceil_div(channels, widest)), kMaxLanes);
+    strips = ceil_div(channels, strip);
+    bands = std::clamp<Index>(8 / (p.images * tiles_across * strips), 1, ceil_div(rows, 8));
+    tiles = p.images * tiles_across * bands;
+    parts = std::clamp<Index>(p.images * rows * columns * strip >> 14, 1,
+                              std::min(tiles, ceil_div(32, strips)));
+  }
+
+  struct Tile {
+    Index image;
+    Share rows;
+    Index column, columns;
+  };
+
+  Tile tile(Index index) const {
+    const Index column = index / bands % tiles_across * width;
+    return {index / bands / tiles_across, Share(rows, index % bands, bands), column,
+            std::min(width, columns - column)};
+  }
+};
+
+struct Tap {
+  Index start, weight;  // In a plane, and among a vector's weights. Both count vectors.
+};
+
+// Outputs that share a turn of the loop over the taps.
+constexpr Index kRunLength = kVectorBytes == 64 ? 8 : 6;
+
+// results[i] = the sum over the taps of weight * plane[start + i].
+// Given `factors`, it also adds the sum over i of factors[i] * plane[start + i] to `dweights`.
+template <bool kGradient, Index kCount = kRunLength, class V>
+FUSEDNORM_INLINE inline void convolve_run(const V* plane, const Tap* taps, Index tap_count,
+                                          const V* weights, Index count, V* results,
+                                          const V* factors, V* dweights) {
+  if constexpr (kCount > 1) {
+    if (count < kCount) {
+      return convolve_run<kGradient, kCount - 1>(plane, taps, tap_count, weights, count, results,
+                                                 factors, dweights);
+    }
+  }
+  V sums[kCount] = {}, held[kCount];
+#pragma GCC unroll 8
+  for (Index i = 0; i < kCount; ++i) held[i] = kGradient ? factors[i] : V{};
+  for (const Tap* tap = taps; tap < taps + tap_count; ++tap) {
+    const V *run = plane + tap->start, weight = weights[tap->weight];
+    V dweight{};
+#pragma GCC unroll 8
+    for (Index i = 0; i < kCount; ++i) {
+      const V value = run[i];
+      sums[i] += weight * value;
+      if constexpr (kGradient) dweight += held[i] * value;
+    }
+    if constexpr (kGradient) dweights[tap->weight] += dweight;
+  }
+#pragma GCC unroll 8
+  for (Index i = 0; i < kCount; ++i) results[i] = sums[i];
+}
+
+template <bool kGradient, class V>
+__attribute__((noinline)) void convolve(const V* plane, const Tap* taps, Index tap_count,
+                                        const V* weights, Index count, V* results,
+                                        const V* factors = nullptr, V* dweights = nullptr) {
+  for (Index i = 0; i < count; i += kRunLength) {
+    convolve_run<kGradient>(plane + i, taps, tap_count, weights, count - i, results + i,
+                            kGradient ? factors + i : nullptr, dweights);
+  }
+}
+
+// What both passes keep for one task: its weights, its ring, and sums for each of its vectors.
+template <class R>
+class ConvolutionTask {
+ public:
+  using V = Vec<R>;
+
+  ConvolutionTask(const Convolution& p, const ConvolutionCuts& cuts, Index task, Index ring_rows,
+                  Index row_length, Index sums, double* totals)
+      : first(task % cuts.strips * cuts.strip),
+        channels(std::min(cuts.strip, p.channels - first)),
+        vectors(ceil_div(channels, kLanes<R>)),
+        tiles(cuts.tiles, task / cuts.strips, cuts.parts),
+        ring_rows_(ring_rows),
+        row_length_(row_length),
+        sums_(sums),
+        totals_(totals),
+        pitch_(cuts.strip),
+        weights_(vectors, p.taps() * kLanes<R>),
+        ring_(vectors, (ring_rows * row_length + 1) * kLanes<R>),
+        recent_(vectors, sums * kLanes<R>) {
+    for (Index tap = 0; tap < p.taps(); ++tap) {
+      each_vector<R>(channels, [&](Index j, auto n) FUSEDNORM_INLINE {
+        store(weights_[j / kLanes<R>] + tap * kLanes<R>,
+              load(p.kernel.as<R>() + tap * p.channels + first + j, n));
+      });
+    }
+  }
+
+  V* weights(Index vector) const { return reinterpret_cast<V*>(weights_[vector]); }
+  V* plane(Index vector) const { return reinterpret_cast<V*>(ring_[vector]); }
+  V* sums(Index vector) const { return reinterpret_cast<V*>(recent_[vector]); }
+  Index slot(Index row) const { return row % ring_rows_ * row_length_; }
+
+  // The padding stays zero for as long as the tiles begin in the same column.
+  void begin(const ConvolutionCuts::Tile& tile) {
+    if (column_ >= 0 && column_ != tile.column) ring_.clear();
+    column_ = tile.column;
+  }
+
+  void end_row() {
+    if (++rows_ % 32 == 0) flush();
+  }
+
+  void flush() {
+    for (Index vector = 0; vector < vectors; ++vector) {
+      for (Index sum = 0; sum < sums_; ++sum) {
+        accumulate(recent_[vector] + sum * kLanes<R>, kLanes<R>,
+                   totals_ + sum * pitch_ + vector * kLanes<R>);
+      }
+    }
+    recent_.clear();
+  }
+
+  const Index first, channels, vectors;
+  const Share tiles;
+
+ private:
+  const Index ring_rows_, row_length_, sums_;
+  double* const totals_;
+  const Index pitch_;
+  Scratch<R> weights_, ring_, recent_;
+  Index column_ = -1, rows_ = 0;
+};
+
+// Some pixels of one vector of channels in a tensor.
+struct Pixels {
+  Index at, step, count, lanes, lead;
+
+  // Calls body(i, cursor).
+  template <class R, class Body>
+  FUSEDNORM_INLINE void each(const Body& body) const {
+    const Pixels p = *this;
+    if (p.lanes >= kLanes<R>) {
+      for (Index i = 0; i < p.count; ++i) body(i, Cursor{p.at + i * p.step, p.lead, Full{}});
+    } else {
+      for (Index i = 0; i < p.count; ++i) body(i, Cursor{p.at + i * p.step, p.lead, p.lanes});
+    }
+  }
+};
+
+// How far ahead to prefetch: whole rows, or in a single row, the next tile.
+inline Index rows_ahead(const Window& down, Index rows, Index length, Index tile, Index channels) {
+  if (down.size == 1) return tile * channels;
+  return rows * ceil_div(1024, rows * length * channels + 1) * length * channels;
+}
+
+template <class T>
+struct DepthwiseForward {
+  using R = Real<T>;
+  using V = Vec<R>;
+  enum Sum { kDeviations, kSquares, kGuess, kSums };
+
+  const Convolution& p;
+  const ConvolutionCuts& cuts;
+  const T* x;
+  const R* bias;
+  const Scratch<R>&in, &out;
+  T *convolved, *y;
+  bool measure;
+
+  void run(Index index, double* totals) const {
+    const Window &down = p.down, &across = p.across;
+    const Index length = cuts.width + across.reach() / across.stride;
+    const Index ring_rows = std::min(down.reach() + 1, std::max<Index>(down.size, 1));
+    ConvolutionTask<R> task(p, cuts, index, ring_rows, across.stride * length, kGuess, totals);
+    const Scratch<R> row(1, cuts.width * kLanes<R>, Fill::kNothing), guesses(1, cuts.strip);
+    V* const results = reinterpret_cast<V*>(row[0]);
+    std::vector<Tap> taps, columns;
+    std::vector<Pixels> reads;
+    std::vector<Index> starts;
+    for (Index k = 0; k < across.taps; ++k) {
+      const Index j = k * across.dilation;
+      columns.push_back({j % across.stride * length + j / across.stride, k});
+    }
+    const Index read_lead = rows_ahead(down, down.stride, across.size, cuts.width * across.stride,
+                                       p.channels);
+    const Index write_lead = rows_ahead(down, 1, across.outputs, cuts.width, p.channels);
+
+    bool guessed = false;
+    for (Index t = task.tiles.begin; t < task.tiles.end; ++t) {
+      const auto tile = cuts.tile(t);
+      task.begin(tile);
+      const Index left = tile.column * across.stride - across.before;
+      const Index span = (tile.columns - 1) * across.stride + across.reach() + 1;
+      const Index begin = std::max<Index>(left, 0), end = std::min(left + span, across.size);
+      reads.clear(), starts.clear();
+      for (Index column = begin; column < std::min(begin + across.stride, end); ++column) {
+        reads.push_back({column * p.channels, across.stride * p.channels,
+                         ceil_div(end - column, across.stride), 0, read_lead});
+        starts.push_back((column - left) % across.stride * length + (column - left) / across.stride);
+      }
+
+      Index staged = 0;
+      for (Index oy = tile.rows.begin; oy < tile.rows.end; ++oy) {
+        const Index top = oy * down.stride - down.before;
+        const Index from = std::max(staged, top);
+        staged = std::clamp<Index>(top + down.reach() + 1, 0, down.size);
+        taps.clear();
+        for (Index k = 0; k < down.taps; ++k) {
+          const Index iy = top + k * down.dilation;
+          if (iy < 0 || iy >= down.size) continue;
+          const Index slot = task.slot(iy);
+          for (const Tap& tap : columns) taps.push_back({slot + tap.start, k * across.taps + tap.weight});
+        }
+        const Index at = ((tile.image * down.outputs + oy) * across.outputs + tile.column) * p.channels;
+        for (Index iy = from; iy < staged; ++iy) {
+          const Index source = (tile.image * down.size + iy) * across.size * p.channels;
+          const Index slot = task.slot(iy);
+          for (Index v = 0; v < task.vectors; ++v) {
+            const Index c = task.first + v * kLanes<R>;
+            for (std::size_t phase = 0; phase < reads.size(); ++phase) {
+              Pixels pixels = reads[phase];
+              pixels.at += source + c, pixels.lanes = p.channels - c;
+              stage(pixels, c, task.plane(v) + slot + starts[phase]);
+            }
+          }
+        }
+        for (Index v = 0; v < task.vectors; ++v) {
+          const Index c = task.first + v * kLanes<R>;
+          convolve<false>(task.plane(v), taps.data(), taps.size(), task.weights(v), tile.columns,
+                          results);
+          V* guess = reinterpret_cast<V*>(guesses[0]) + v;
+          if (measure && !guessed) *guess = guess_mean(results, tile.columns, c);
+          finish({at + c, p.channels, tile.columns, p.channels - c, write_lead}, c, results, *guess,
+                 task.sums(v));
+        }
+        guessed = true;
+        if (measure) task.end_row();
+      }
+    }
+    task.flush();
+    accumulate(guesses[0], cuts.strip, totals + kGuess * cuts.strip);
+  }
+
+  FUSEDNORM_INLINE void stage(const Pixels& pixels, Index c, V* to) const {
+    const T* from = x;
+    const V center = load(in[kCenter] + c), scale = load(in[kScale] + c), shift = load(in[kShift] + c);
+    with_activation<R>(p.in.activation, [&](auto activation) FUSEDNORM_INLINE {
+      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
+        to[i] = activation.value((cursor.read(from) - center) * scale + shift);
+      });
+    });
+  }
+
+  V guess_mean(const V* results, Index count, Index c) const {
+    V sum{};
+    for (Index i = 0; i < count; ++i) sum += results[i] - results[0];
+    return rounded<T>(results[0] + sum / static_cast<R>(count) + load(bias + c));
+  }
+
+  FUSEDNORM_INLINE void finish(const Pixels& pixels, Index c, const V* results, V guess,
+                               V* sums) const {
+    const V offset = load(bias + c);
+    if (T* to = convolved) {
+      V first{}, second{};
+      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
+        const V value = results[i] + offset, d = rounded<T>(value) - guess;
+        cursor.write(to, value);
+        first += d;
+        second += d * d;
+      });
+      sums[kDeviations] += first;
+      sums[kSquares] += second;
+    }
+    if (T* to = y) {
+      const V center = load(out[kCenter] + c), scale = load(out[kScale] + c);
+      const V shift = load(out[kShift] + c);
+      with_activation<R>(p.out.activation, [&](auto activation) FUSEDNORM_INLINE {
+        pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
+          const V value = rounded<T>(results[i] + offset);
+          cursor.write(to, activation.value((value - center) * scale + shift));
+        });
+      });
+    }
+  }
+
+  // Merges the tasks' sums. Returns false if their guesses were too far off.
+  bool merge(const Scratch<double>& totals, Statistics& s) const {
+    std::vector<double> counts(cuts.parts);
+    for (Index part = 0; part < cuts.parts; ++part) {
+      const Share tiles(cuts.tiles, part, cuts.parts);
+      for (Index t = tiles.begin; t < tiles.end; ++t) {
+        const auto tile = cuts.tile(t);
+        counts[part] += (tile.rows.end - tile.rows.begin) * tile.columns;
+      }
+    }
+    bool accurate = true;
+    for (Index c = 0; c < p.channels; ++c) {
+      const Index strip = c / cuts.strip, lane = c % cuts.strip;
+      const double origin = totals[strip][kGuess * cuts.strip + lane];
+      double first = 0, second = 0, misses = 0;
+      for (Index part = 0; part < cuts.parts; ++part) {
+        const double* sums = totals[part * cuts.strips + strip] + lane;
+        const double d = sums[kDeviations * cuts.strip], apart = sums[kGuess * cuts.strip] - origin;
+        first += d + counts[part] * apart;
+        second += sums[kSquares * cuts.strip] + apart * (2 * d + counts[part] * apart);
+        misses += d * d / counts[part];
+      }
+      const double count = p.output_pixels(), offset = first / count;
+      s.mean[c] = origin + offset;
+      s.variance[c] = std::max(second / count - offset * offset, 0.0);
+      accurate &= !too_far_off(misses / count, s.variance[c]);
+    }
+    return accurate;
+  }
+};
+
+// Goes over the input's rows, with dy in the ring. The taps that give a pixel its gradient are
+// the ones whose weights that pixel gives theirs, so one loop does both.
+template <class T>
+struct DepthwiseBackward {
+  using R = Real<T>;
+  using V = Vec<R>;
+
+  const Convolution& p;
+  const ConvolutionCuts& cuts;
+  const T *x, *dy, *convolved;
+  const Scratch<R>&in, &out;
+  bool in_measured, out_measured;
+  T* dx;  // While the norm before is `in_measured`, this gets its g.
+
+  // After a sum for each weight come those of g and of g * centered, for the norm before.
+  static Index sums(const Convolution& p) { return p.taps() + 2; }
+
+  void run(Index index, double* totals) const {
+    const Window &down = p.down, &across = p.across;
+    const Index halo = ceil_div(across.reach(), across.stride);
+    const Index length = ceil_div(cuts.width, across.stride) + halo + 1;
+    const Index ring_rows = std::min(down.reach() / down.stride + 1, down.outputs);
+    ConvolutionTask<R> task(p, cuts, index, ring_rows, length, sums(p), totals);
+    const Scratch<R> rows(2, cuts.width * kLanes<R>, Fill::kNothing);
+    V *const activated = reinterpret_cast<V*>(rows[0]), *const results = reinterpret_cast<V*>(rows[1]);
+    const Index phases = std::min(across.stride, cuts.width);
+    std::vector<std::vector<Tap>> columns(phases), taps(phases);
+    const Index x_lead = rows_ahead(down, 1, across.size, cuts.width, p.channels);
+    const Index dy_lead = rows_ahead(down, 1, across.outputs, length, p.channels);
+
+    for (Index t = task.tiles.begin; t < task.tiles.end; ++t) {
+      const auto tile = cuts.tile(t);
+      task.begin(tile);
+      const Index left = (tile.column + across.before) / across.stride - halo;
+      const Index begin = std::max<Index>(left, 0), end = std::min(left + length, across.outputs);
+      for (Index phase = 0; phase < phases; ++phase) {
+        columns[phase].clear();
+        for (Index k = 0; k < across.taps; ++k) {
+          const Index j = tile.column + phase + across.before - k * across.dilation;
+          if (j % across.stride == 0) columns[phase].push_back({j / across.stride - left, k});
+        }
+      }
+
+      Index staged = 0;
+      for (Index iy = tile.rows.begin; iy < tile.rows.end; ++iy) {
+        const Index bottom = iy + down.before;
+        const Index from = std::max(staged, ceil_div(bottom - down.reach(), down.stride));
+        staged = std::min(bottom / down.stride + 1, down.outputs);
+        for (Index oy = from; oy < staged; ++oy) {
+          const Index at = ((tile.image * down.outputs + oy) * across.outputs + begin) * p.channels;
+          const Index slot = task.slot(oy) + begin - left;
+          for (Index v = 0; v < task.vectors; ++v) {
+            const Index c = task.first + v * kLanes<R>;
+            stage({at + c, p.channels, end - begin, p.channels - c, dy_lead}, c, task.plane(v) + slot);
+          }
+        }
+        for (auto& list : taps) list.clear();
+        for (Index k = 0; k < down.taps; ++k) {
+          const Index i = bottom - k * down.dilation, oy = i / down.stride;
+          if (i < 0 || i % down.stride != 0 || oy >= down.outputs) continue;
+          const Index slot = task.slot(oy);
+          for (Index phase = 0; phase < phases; ++phase) {
+            for (const Tap& tap : columns[phase]) {
+              taps[phase].push_back({slot + tap.start, k * across.taps + tap.weight});
+            }
+          }
+        }
+        const Index at = ((tile.image * down.size + iy) * across.size + tile.column) * p.channels;
+        for (Index phase = 0; phase < std::min(phases, tile.columns); ++phase) {
+          const Index count = ceil_div(tile.columns - phase, across.stride);
+          for (Index v = 0; v < task.vectors; ++v) {
+            const Index c = task.first + v * kLanes<R>;
+            const Pixels pixels{at + phase * p.channels + c, across.stride * p.channels, count,
+                                p.channels - c, x_lead};
+            go_back(pixels, c, activated, results, task.sums(v) + p.taps(), [&]() FUSEDNORM_INLINE {
+              convolve<true>(task.plane(v), taps[phase].data(), taps[phase].size(), task.weights(v),
+                             count, results, activated, task.sums(v));
+            });
+          }
+        }
+        task.end_row();
+      }
+    }
+    task.flush();
+  }
+
+  // Takes dy back through the activation and the norm after the convolution.
+  FUSEDNORM_INLINE void stage(const Pixels& pixels, Index c, V* to) const {
+    const T *upstream = dy, *saved = convolved;
+    const V center = load(out[kCenter] + c), scale = load(out[kScale] + c);
+    const V shift = load(out[kShift] + c), slope = load(out[kSlope] + c);
+    const V offset = load(out[kOffset] + c);
+    if (!saved) {
+      return pixels.each<R>(
+          [&](Index i, auto cursor) FUSEDNORM_INLINE { to[i] = cursor.read(upstream) * scale; });
+    }
+    const bool corrected = out_measured;
+    with_activation<R>(p.out.activation, [&](auto activation) FUSEDNORM_INLINE {
+      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
+        const V centered = cursor.read(saved) - center;
+        const V g = activation.gate(cursor.read(upstream), centered * scale + shift);
+        to[i] = g * scale + (corrected ? centered * slope + offset : V{});
+      });
+    });
+  }
+
+  // Computes the convolution's input again, and takes its gradient on to x.
+  template <class Convolve>
+  FUSEDNORM_INLINE void go_back(const Pixels& pixels, Index c, V* activated, const V* results,
+                                V* sums, const Convolve& convolve) const {
+    const T* from = x;
+    T* to = dx;
+    const V center = load(in[kCenter] + c), scale = load(in[kScale] + c), shift = load(in[kShift] + c);
+    const V factor = in_measured ? splat(R{1}) : scale;
+    with_activation<R>(p.in.activation, [&](auto activation) FUSEDNORM_INLINE {
+      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
+        activated[i] = activation.value((cursor.read(from) - center) * scale + shift);
+      });
+      convolve();
+      V first{}, second{};
+      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
+        const V centered = load(from + cursor.at, cursor.lanes) - center;
+        const V g = activation.gate(results[i], centered * scale + shift);
+        cursor.write(to, g * factor);
+        first += g;
+        second += g * centered;
+      });
+      sums[0] += first;
+      sums[1] += second;
+    });
+  }
+};
+
+// `convolved` is the convolution plus the bias, and `y` is that after the `out_` stage.
+// `mean`, `offset` and `variance` are measured on `convolved`.
+inline void depthwise_forward(Call& call) {
+  const Convolution p(call);
+  const DType real = p.x.real();
+  const Array bias = call.optional("bias", real, {p.channels});
+  const Array convolved = call.output("convolved", p.x.dtype, p.output_shape());
+  const Array y = call.output("y", p.x.dtype, p.output_shape());
+  const bool measure = call.wants("mean");
+  require(convolved || (y && !measure), "Ask for `convolved`, or for `y` alone.");
+  Statistics s(Array{}, p.channels);
+  with_dtype(p.x.dtype, [&](auto t) {
+    using T = decltype(t);
+    using R = Real<T>;
+    if (p.output_pixels() == 0) return;
+    std::vector<T> memory;
+    const ConvolutionCuts cuts(p, p.down.outputs, p.across.outputs);
+    const Scratch<R> biases = row_parameter<R>(bias, p.channels, 0);
+    const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>();
+    const DepthwiseForward<T> pass{p, cuts, p.repeated(memory), biases[0], in, out,
+                                   convolved.as<T>(), y.as<T>(), measure};
+    const Scratch<double> totals(cuts.parts * cuts.strips, pass.kSums * cuts.strip);
+    parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
+                 [&](Index task) { pass.run(task, totals[task]); });
+    if (measure && !pass.merge(totals, s)) {
+      NormForwardKernel<T>::run({{1, p.output_pixels(), p.channels, 1, p.channels}, {}, 1, true,
+                                 convolved.data, nullptr, nullptr, nullptr, s.mean.data(),
+                                 s.variance.data(), s.rstd.data(), nullptr},
+                                p.threads);
+    }
+  });
+  std::vector<double> lost(p.channels);
+  for (Index c = 0; real == DType::kFloat32 && c < p.channels; ++c) {
+    lost[c] = Standardizer<float>{s.mean[c], 0}.lost();
+  }
+  call.output("mean", real, {p.channels}).write(s.mean);
+  call.output("offset", real, {p.channels}).write(lost);
+  call.output("variance", real, {p.channels}).write(s.variance);
+}
+
+// If the norm after measured its statistics, `out_dgamma` and `out_dbeta` are its gradients.
+inline void depthwise_backward(Call& call) {
+  const Convolution p(call);
+  const DType real = p.x.real();
+  const Index channels = p.channels;
+  const Array dy = call.input("dy", p.x.dtype, p.output_shape());
+  const Array convolved = call.optional("convolved", p.x.dtype, p.output_shape());
+  const Array out_dgamma = call.optional("out_dgamma", real, {channels});
+  const Array out_dbeta = call.optional("out_dbeta", real, {channels});
+  const bool in_measured = call.flag("in_measured");
+  require(convolved || (!out_dgamma && p.out.activation.kind == Activation::kLinear),
+          "`convolved` is needed.");
+  require(call.wants("dx") && (p.in.normalizes || !in_measured), "`dx` is needed.");
+  const Array dx = in_measured ? call.output("dx", p.x.dtype, p.x.shape)
+                               : call.output("dx", p.x.dtype, p.x.shape, {&p.x});
+
+  std::vector<double> dkernel(p.kernel.size()), dgamma(channels), dbeta(channels);
+  with_dtype(p.x.dtype, [&](auto t) {
+    using T = decltype(t);
+    using R = Real<T>;
+    if (dx.size() == 0) return;
+    const auto divided = [](std::vector<double> sums, Index count) {
+      for (double& sum : sums) sum /= count;
+      return sums;
+    };
+    const std::vector<double> first = divided(out_dbeta.read(channels), p.output_pixels());
+    const std::vector<double> second = divided(out_dgamma.read(channels), p.output_pixels());
+    std::vector<T> memory;
+    const T* x = p.repeated(memory);
+    const ConvolutionCuts cuts(p, p.down.size, p.across.size);
+    const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>(first.data(), second.data());
+    const DepthwiseBackward<T> pass{p, cuts, x, dy.as<T>(), convolved.as<T>(), in, out, in_measured,
+                                    bool(out_dgamma), memory.empty() ? dx.as<T>() : memory.data()};
+    const Scratch<double> totals(cuts.parts * cuts.strips, pass.sums(p) * cuts.strip);
+    parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
+                 [&](Index task) { pass.run(task, totals[task]); });
+
+    for (Index task = 0; task < cuts.parts * cuts.strips; ++task) {
+      const Index start = task % cuts.strips * cuts.strip;
+      for (Index sum = 0; sum < pass.sums(p); ++sum) {
+        double* to = sum < p.taps() ? &dkernel[sum * channels]
+                                    : (sum == p.taps() ? dbeta : dgamma).data();
+        accumulate(totals[task] + sum * cuts.strip, std::min(cuts.strip, channels - start), to + start);
+      }
+    }
+    const Statistics& s = p.in.statistics;
+    for (Index c = 0; c < channels; ++c) {
+      dgamma[c] = Standardizer<R>{s.mean[c], s.rstd[c]}.sum_g_x_hat(dbeta[c], dgamma[c]);
+    }
+    if (in_measured) {
+      const std::vector<double> g = divided(dbeta, p.pixels()), g_x_hat = divided(dgamma, p.pixels());
+      NormBackwardKernel<T>::run({{1, p.pixels(), channels, 1, channels}, {}, false, dx.data, x,
+                                  nullptr, nullptr, p.in.gamma.data(), p.in.beta.data(),
+                                  s.mean.data(), s.rstd.data(), g.data(), g_x_hat.data(), dx.data,
+                                  nullptr, nullptr, nullptr},
+                                 p.threads);
+    }
+    each_vector<R>(memory.empty() ? 0 : dx.size(), [&](Index i, auto n) {
+      Vec<R> sum{};
+      for (Index lane = 0; lane < std::min(kLanes<R>, Index(memory.size()) / p.multiplier - i); ++lane) {
+        const T* copies = &memory[(i + lane) * p.multiplier];
+        for (Index copy = 0; copy < p.multiplier; ++copy) sum[lane] += load_one(copies + copy);
+      }
+      store(dx.as<T>() + i, sum, n);
+    });
+  });
+  call.output("dkernel", real, p.kernel.shape).write(dkernel);
+  call.output("in_dgamma", real, {channels}).write(dgamma);
+  call.output("in_dbeta", real, {channels}).write(dbeta);
+}

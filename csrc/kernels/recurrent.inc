@@ -1,0 +1,392 @@
+// One direction of an LSTM, a GRU or a simple RNN. ops/recurrent/formulas.py has the cells.
+//
+// The products with the inputs, and the weights' gradients, are single large matmuls. Only the
+// product with the state goes step by step, in blocks of some sequences by one panel of units.
+
+struct Recurrence {
+  enum Mode { kLstm, kGru, kTanh, kRelu } mode;
+  bool reverse;
+  bool cudnn_layout;  // The matrices are transposed, and a GRU's gates go r, z, n, not z, r, n.
+  Index batch, steps, units, threads;
+
+  // `sequences` is any tensor of shape (batch, steps, something).
+  Recurrence(const Call& call, const Array& sequences)
+      : mode(static_cast<Mode>(call.integer("mode", 0, kRelu))),
+        reverse(call.flag("reverse")),
+        cudnn_layout(call.flag("cudnn_layout")),
+        units(call.integer("units", 1, 1 << 24)),
+        threads(call.threads()) {
+    require(sequences.dtype == sequences.real(), "Expected float32 or float64.");
+    require(sequences.shape.size() == 3, "Expected a shape (batch, steps, features).");
+    batch = sequences.shape[0], steps = sequences.shape[1];
+    require(product(sequences.shape, 0, 2) < Index{1} << 36, "There are too many steps.");
+  }
+
+  Index gates() const { return mode == kLstm ? 4 : mode == kGru ? 3 : 1; }
+  Index width() const { return gates() * units; }
+  // A GRU keeps the state's side of n as a fourth block, since the reset gate scales it.
+  Index kept() const { return mode == kGru ? 4 * units : width(); }
+  Index time(Index step) const { return reverse ? steps - 1 - step : step; }
+
+  Shape state_shape() const { return {batch, units}; }
+  Shape sequence_shape() const { return {batch, steps, units}; }
+  Shape gates_shape() const { return {batch, steps, kept()}; }
+  Shape bias_shape() const { return mode == kGru ? Shape{2, width()} : Shape{width()}; }
+  Shape weight_shape(Index inputs) const {
+    return cudnn_layout ? Shape{width(), inputs} : Shape{inputs, width()};
+  }
+
+  template <class R>
+  Matrix<R> weight(const Array& tensor, Index inputs) const {
+    return cudnn_layout ? Matrix<R>{tensor.as<R>(), 1, inputs} : Matrix<R>{tensor.as<R>(), width(), 1};
+  }
+
+  // Calls visit(turn, sequences, panel) so that each turn ends before the next one starts.
+  //
+  // Threads that take whole sequences never wait for each other, but each reads all the weights
+  // at every turn. Where those are large and the sequences few, they share the panels instead.
+  // Either way the panels go back and forth, to begin with those that are still in the cache.
+  template <class R, class Visit>
+  void for_each_block(Index turns, const Visit& visit) const {
+    const Index panels = ceil_div(units, kPanel<R>), weights = units * width();
+    const int workers = threads_worth_waking(batch * steps * (weights / 8 + 8 * width()), threads);
+    const bool few = batch < workers || (batch < 8 * workers && weights * sizeof(R) > 1 << 19);
+    const auto order = [](Index turn) { return turn % 2 ? Order::kBackward : Order::kForward; };
+    if (few && panels > 1 && batch * weights >= 1 << 17) {
+      for (Index turn = 0; turn < turns; ++turn) {
+        parallel_for(panels, workers, order(turn),
+                     [&](Index panel) { visit(turn, Share(batch, 0, 1), panel); });
+      }
+      return;
+    }
+    const Index groups = std::min(batch, round_up(ceil_div(batch, 48), workers));
+    parallel_for(groups, workers, Order::kForward, [&](Index group) {
+      for (Index turn = 0; turn < turns; ++turn) {
+        parallel_for(panels, 1, order(turn),
+                     [&](Index panel) { visit(turn, Share(batch, group, groups), panel); });
+      }
+    });
+  }
+
+  // `panels` of each gate in turn, or for the backward pass, of all of them transposed.
+  template <class R>
+  std::vector<Panels<R>> pack(const Array& recurrent_kernel, bool backward) const {
+    const Matrix<R> matrix = weight<R>(recurrent_kernel, units);
+    std::vector<Panels<R>> packed;
+    for (Index gate = 0; gate < (backward ? 1 : gates()); ++gate) {
+      packed.emplace_back(backward ? width() : units, units);
+    }
+    const int workers = threads_worth_waking(units * width(), threads);
+    parallel_for(packed[0].count(), workers, Order::kForward, [&](Index panel) {
+      const Index first = panel * kPanel<R>;
+      for (std::size_t gate = 0; gate < packed.size(); ++gate) {
+        packed[gate][panel].fill(backward ? matrix.transposed().at(0, first)
+                                          : matrix.at(0, gate * units + first));
+      }
+    });
+    return packed;
+  }
+};
+
+// Two copies of a state of shape (batch, units): a turn reads one, and writes the other.
+template <class R>
+class States {
+ public:
+  States(Index batch, Index width) : batch_(batch), width_(width), rows_(2 * batch, width + 1) {}
+
+  R* at(Index turn, Index sequence) const { return rows_[turn % 2 * batch_ + sequence]; }
+  Matrix<R> from(Index turn, Index sequence) const { return {at(turn, sequence), rows_.pitch(), 1}; }
+
+  void read(const Array& tensor) const {
+    for (Index i = 0; tensor && i < batch_; ++i) copy(tensor.as<R>() + i * width_, width_, at(0, i));
+  }
+  void write(Index turn, const Array& tensor) const {
+    for (Index i = 0; tensor && i < batch_; ++i) {
+      copy(at(turn, i), width_, tensor.as<R>() + i * width_);
+    }
+  }
+
+ private:
+  Index batch_, width_;
+  Scratch<R> rows_;  // A little wider, so that rows of 2^n bytes do not evict each other.
+};
+
+template <class R>
+struct RecurrentForward {
+  static constexpr Index kRows = 8 * kTileRows;
+  const Recurrence r;
+  const bool* mask;
+  const R* bias;  // (2, width): the input's side, then the state's.
+  R *gates, *y, *h_before, *c_before;
+  const std::vector<Panels<R>>& weights;
+  const States<R>&h, &c;
+
+  void block(Index turn, Share sequences, Index panel) const {
+    alignas(64) R products[kRows][4 * kPanel<R>];
+    for (Index first = sequences.begin; first < sequences.end; first += kRows) {
+      const Index count = std::min(kRows, sequences.end - first);
+      for (Index gate = 0; gate < r.gates(); ++gate) {
+        weights[gate][panel].multiply(h.from(turn, first), count, products[0] + gate * kPanel<R>,
+                                      4 * kPanel<R>, false);
+      }
+      for (Index i = 0; i < count; ++i) step(*this, turn, first + i, panel, products[i]);
+    }
+  }
+
+  // A masked step hands its states on unchanged.
+  FUSEDNORM_INLINE static void step(const RecurrentForward p, Index turn, Index sequence,
+                                    Index panel, const R* products) {
+    const Recurrence& r = p.r;
+    const Index units = r.units, first = panel * kPanel<R>;
+    const Index at = sequence * r.steps + r.time(turn), ahead = r.reverse ? -1 : 1;
+    R* gates = p.gates + at * r.kept();
+    const R *h_old = p.h.at(turn, sequence), *c_old = p.c.at(turn, sequence);
+    R *h_new = p.h.at(turn + 1, sequence), *c_new = p.c.at(turn + 1, sequence);
+    const bool live = !p.mask || p.mask[at];
+    each_vector<R>(std::min(kPanel<R>, units - first), [&](Index lane, auto n) FUSEDNORM_INLINE {
+      const Index j = first + lane;
+      const auto from_input = [&](Index gate) FUSEDNORM_INLINE {
+        prefetch(gates, ahead * r.kept() + gate * units + j);
+        return load(gates + gate * units + j, n) + load(p.bias + gate * units + j, n);
+      };
+      const auto from_state = [&](Index gate) FUSEDNORM_INLINE {
+        return load(products + gate * kPanel<R> + lane, n);
+      };
+      const auto keep = [&](Index gate, Vec<R> value) FUSEDNORM_INLINE {
+        if (p.h_before) store(gates + gate * units + j, value, n);
+        return value;
+      };
+      const auto record = [&](R* sequences, Vec<R> value) FUSEDNORM_INLINE {
+        if (!sequences) return;
+        prefetch(sequences, (at + ahead) * units + j);
+        store(sequences + at * units + j, value, n);
+      };
+      Vec<R> h = load(h_old + j), c = load(c_old + j);
+      record(p.h_before, h);
+      record(p.c_before, c);
+      if (live && r.mode == Recurrence::kLstm) {
+        const Vec<R> i = sigmoid(from_input(0) + from_state(0));
+        const Vec<R> f = sigmoid(from_input(1) + from_state(1));
+        const Vec<R> g = tanh(from_input(2) + from_state(2));
+        const Vec<R> o = sigmoid(from_input(3) + from_state(3));
+        c = keep(1, f) * c + keep(0, i) * keep(2, g);
+        h = keep(3, o) * tanh(c);
+      } else if (live && r.mode == Recurrence::kGru) {
+        const auto biased = [&](Index gate) FUSEDNORM_INLINE {
+          return from_state(gate) + load(p.bias + (3 + gate) * units + j, n);
+        };
+        const Index update = r.cudnn_layout, reset = 1 - update;
+        const Vec<R> z = sigmoid(from_input(update) + biased(update));
+        const Vec<R> gate = sigmoid(from_input(reset) + biased(reset));
+        const Vec<R> candidate = tanh(from_input(2) + gate * keep(3, biased(2)));
+        keep(reset, gate);
+        h = keep(update, z) * h + (1 - z) * keep(2, candidate);
+      } else if (live) {
+        const Vec<R> z = from_input(0) + from_state(0);
+        h = keep(0, r.mode == Recurrence::kTanh ? tanh(z) : z < 0 ? Vec<R>{} : z);
+      }
+      store(h_new + j, h);
+      store(c_new + j, c);
+      record(p.y, h);
+    });
+  }
+};
+
+// Each turn finishes dh with the product of the turn before, then takes it back through a step.
+template <class R>
+struct RecurrentBackward {
+  static constexpr Index kRows = 8 * kTileRows;
+  const Recurrence r;
+  const bool* mask;
+  const R *dy, *gates, *h_before, *c_before;
+  R* dgates;
+  const Panels<R>& weights;
+  const States<R>&dh, &dc;  // Only their first copies: a unit's values are its own.
+  const States<R>& dz;      // The gradient of the product with the state.
+
+  void block(Index turn, Share sequences, Index panel) const {
+    if (turn > 0) {
+      const Matrix<R> direct = dh.from(0, sequences.begin).at(0, panel * kPanel<R>);
+      weights[panel].multiply(dz.from(turn, sequences.begin), sequences.end - sequences.begin,
+                              const_cast<R*>(direct.data), direct.row, true);
+    }
+    for (Index i = sequences.begin; turn < r.steps && i < sequences.end; ++i) {
+      step(*this, turn, i, panel);
+    }
+  }
+
+  // A gate gets the gradient of the product that it is in, times its partner there, times its own
+  // slope: s * (1 - s) for a sigmoid, and 1 - t^2 for a tanh.
+  FUSEDNORM_INLINE static void step(const RecurrentBackward p, Index turn, Index sequence,
+                                    Index panel) {
+    const Recurrence& r = p.r;
+    const Index units = r.units, first = panel * kPanel<R>;
+    const Index at = sequence * r.steps + r.time(r.steps - 1 - turn), ahead = r.reverse ? 1 : -1;
+    R *dh_row = p.dh.at(0, sequence), *dc_row = p.dc.at(0, sequence);
+    R* dz = p.dz.at(turn + 1, sequence);
+    const bool live = !p.mask || p.mask[at];
+    each_vector<R>(std::min(kPanel<R>, units - first), [&](Index lane, auto n) FUSEDNORM_INLINE {
+      const Index j = first + lane;
+      const auto saved = [&](const R* tensor, Index width, Index gate = 0) FUSEDNORM_INLINE {
+        prefetch(tensor, (at + ahead) * width + gate * units + j);
+        return load(tensor + at * width + gate * units + j, n);
+      };
+      const auto gate = [&](Index which) FUSEDNORM_INLINE { return saved(p.gates, r.kept(), which); };
+      const auto put = [&](Index which, Vec<R> value) FUSEDNORM_INLINE {
+        prefetch(p.dgates, (at + ahead) * r.kept() + which * units + j);
+        store(p.dgates + at * r.kept() + which * units + j, value, n);
+        // A GRU's fourth block comes last, and takes the third's place.
+        store(dz + std::min(which, r.gates() - 1) * units + j, value, n);
+      };
+      Vec<R> dh = load(dh_row + j, n);
+      if (p.dy) dh += saved(p.dy, units);
+      if (!live) {
+        for (Index which = 0; which * units < r.kept(); ++which) put(which, Vec<R>{});
+      } else if (r.mode == Recurrence::kLstm) {
+        const Vec<R> i = gate(0), f = gate(1), g = gate(2), o = gate(3);
+        const Vec<R> before = saved(p.c_before, units), squashed = tanh(f * before + i * g);
+        const Vec<R> dc = load(dc_row + j) + dh * o * (1 - squashed * squashed);
+        put(0, dc * g * i * (1 - i));
+        put(1, dc * before * f * (1 - f));
+        put(2, dc * i * (1 - g * g));
+        put(3, dh * squashed * o * (1 - o));
+        store(dc_row + j, dc * f);
+        dh = Vec<R>{};
+      } else if (r.mode == Recurrence::kGru) {
+        const Index update = r.cudnn_layout, reset = 1 - update;
+        const Vec<R> z = gate(update), s = gate(reset), candidate = gate(2), from_state = gate(3);
+        const Vec<R> dn = dh * (1 - z) * (1 - candidate * candidate);
+        put(update, dh * (saved(p.h_before, units) - candidate) * z * (1 - z));
+        put(reset, dn * from_state * s * (1 - s));
+        put(2, dn);
+        put(3, dn * s);
+        dh *= z;
+      } else {
+        const Vec<R> h = gate(0);
+        put(0, r.mode == Recurrence::kTanh ? dh * (1 - h * h) : h > 0 ? dh : Vec<R>{});
+        dh = Vec<R>{};
+      }
+      store(dh_row + j, dh, n);
+    });
+  }
+};
+
+// `gates` is working memory. With `h_before` it is left as the backward pass needs it.
+inline void recurrent_forward(Call& call) {
+  const Array x = call.input("x");
+  const Recurrence r(call, x);
+  const DType real = x.dtype;
+  const Index inputs = x.shape[2];
+  const Array kernel = call.input("kernel", real, r.weight_shape(inputs));
+  const Array recurrent_kernel = call.input("recurrent_kernel", real, r.weight_shape(r.units));
+  const Array bias = call.optional("bias", real, r.bias_shape());
+  const Array h0 = call.optional("h0", real, r.state_shape());
+  const Array c0 = call.optional("c0", real, r.state_shape());
+  const Array mask = call.optional("mask", DType::kBool, {r.batch, r.steps});
+  require(call.wants("gates"), "`gates` is needed.");
+  const Array gates = call.output("gates", real, r.gates_shape());
+  const Array y = call.output("y", real, r.sequence_shape());
+  const Array h_before = call.output("h_before", real, r.sequence_shape());
+  const Array c_before = call.output("c_before", real, r.sequence_shape());
+  with_real(real, [&](auto t) {
+    using R = decltype(t);
+    matmul<R>({x.as<R>(), inputs, 1}, r.weight<R>(kernel, inputs), r.batch * r.steps, inputs,
+              r.width(), gates.as<R>(), r.kept(), r.threads);
+    const Scratch<R> biases(1, 2 * r.width());
+    if (bias) copy(bias.as<R>(), bias.size(), biases[0]);
+    const States<R> h(r.batch, r.units), c(r.batch, r.units);
+    h.read(h0), c.read(c0);
+    const std::vector<Panels<R>> weights = r.pack<R>(recurrent_kernel, false);
+    const RecurrentForward<R> p{r, mask.as<bool>(), biases[0], gates.as<R>(), y.as<R>(),
+                                h_before.as<R>(), c_before.as<R>(), weights, h, c};
+    r.for_each_block<R>(r.steps, [&](auto... block) { p.block(block...); });
+    h.write(r.steps, call.output("h", real, r.state_shape()));
+    c.write(r.steps, call.output("c", real, r.state_shape()));
+  });
+}
+
+// Goes back through time. `dgates` is what the two kernels below start from.
+inline void recurrent_backward(Call& call) {
+  const Array gates = call.input("gates");
+  const Recurrence r(call, gates);
+  const DType real = gates.dtype;
+  call.input("gates", real, r.gates_shape());
+  const Array recurrent_kernel = call.input("recurrent_kernel", real, r.weight_shape(r.units));
+  const Array dy = call.optional("dy", real, r.sequence_shape());
+  const Array dh_last = call.optional("dh", real, r.state_shape());
+  const Array dc_last = call.optional("dc", real, r.state_shape());
+  const Array mask = call.optional("mask", DType::kBool, {r.batch, r.steps});
+  const Array before =
+      call.input(r.mode == Recurrence::kLstm ? "c_before" : "h_before", real, r.sequence_shape());
+  require(call.wants("dgates"), "`dgates` is needed.");
+  const Array dgates = call.output("dgates", real, r.gates_shape(), {&gates});
+  with_real(real, [&](auto t) {
+    using R = decltype(t);
+    const States<R> dh(r.batch, r.units), dc(r.batch, r.units), dz(r.batch, r.width());
+    dh.read(dh_last), dc.read(dc_last);
+    const std::vector<Panels<R>> weights = r.pack<R>(recurrent_kernel, true);
+    const RecurrentBackward<R> p{r, mask.as<bool>(), dy.as<R>(), gates.as<R>(), before.as<R>(),
+                                 before.as<R>(), dgates.as<R>(), weights[0], dh, dc, dz};
+    r.for_each_block<R>(r.steps + 1, [&](auto... block) { p.block(block...); });
+    dh.write(0, call.output("dh0", real, r.state_shape()));
+    dc.write(0, call.output("dc0", real, r.state_shape()));
+  });
+}
+
+// A kernel of its own, so that a graph can drop it from a model's first layer.
+inline void recurrent_input_gradient(Call& call) {
+  const Array dgates = call.input("dgates");
+  const Recurrence r(call, dgates);
+  call.input("dgates", dgates.dtype, r.gates_shape());
+  const Index inputs = call.integer("inputs", 0, Index{1} << 40);
+  const Array kernel = call.input("kernel", dgates.dtype, r.weight_shape(inputs));
+  const Array dx = call.output("dx", dgates.dtype, {r.batch, r.steps, inputs});
+  with_real(dgates.dtype, [&](auto t) {
+    using R = decltype(t);
+    matmul<R>({dgates.as<R>(), r.kept(), 1}, r.weight<R>(kernel, inputs).transposed(),
+              dx ? r.batch * r.steps : 0, r.width(), inputs, dx.as<R>(), inputs, r.threads);
+  });
+}
+
+inline void recurrent_weight_gradients(Call& call) {
+  const Array x = call.input("x");
+  const Recurrence r(call, x);
+  const DType real = x.dtype;
+  const Index inputs = x.shape[2], rows = r.batch * r.steps, units = r.units;
+  const Array dgates = call.input("dgates", real, r.gates_shape());
+  const Array h_before = call.input("h_before", real, r.sequence_shape());
+  const Array dkernel = call.output("dkernel", real, r.weight_shape(inputs));
+  const Array drecurrent = call.output("drecurrent_kernel", real, r.weight_shape(units));
+  std::vector<double> sums(r.kept());
+  with_real(real, [&](auto t) {
+    using R = decltype(t);
+    // Columns [to, to + count) of a gradient, from those of dgates that start at `from`.
+    const auto gradient = [&](const Array& source, const Array& result, Index from, Index to,
+                              Index count) {
+      if (!result) return;
+      const Index size = source.shape[2];
+      const Matrix<R> a{source.as<R>(), size, 1}, b{dgates.as<R>() + from, r.kept(), 1};
+      if (r.cudnn_layout) {
+        matmul(b.transposed(), a, count, rows, size, result.as<R>() + to * size, size, r.threads);
+      } else {
+        matmul(a.transposed(), b, size, rows, count, result.as<R>() + to, r.width(), r.threads);
+      }
+    };
+    gradient(x, dkernel, 0, 0, r.width());
+    gradient(h_before, drecurrent, 0, 0, r.mode == Recurrence::kGru ? 2 * units : r.width());
+    if (r.mode == Recurrence::kGru) gradient(h_before, drecurrent, 3 * units, 2 * units, units);
+    if (!call.wants("dbias") || rows == 0) return;
+    // The sum over the rows is the dbeta of a norm that changes nothing.
+    std::vector<double> zeros(r.kept()), unused(r.kept());
+    NormBackwardKernel<R>::run({{1, rows, r.kept(), 1, r.kept()}, {}, false, dgates.data, nullptr,
+                                nullptr, nullptr, zeros.data(), zeros.data(), zeros.data(),
+                                zeros.data(), nullptr, nullptr, nullptr, nullptr, unused.data(),
+                                sums.data()},
+                               r.threads);
+  });
+  if (r.mode == Recurrence::kGru) {
+    const std::vector<double> shared(sums.begin(), sums.begin() + 2 * units);
+    sums.insert(sums.begin() + 3 * units, shared.begin(), shared.end());
+  }
+  call.output("dbias", real, r.bias_shape()).write(sums);
+}

@@ -1,0 +1,343 @@
+"""Every private part of Keras that this package leans on.
+
+tests/test_keras_internals.py has a test for each, which fails when Keras changes it.
+"""
+
+import collections
+import contextlib
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import keras
+
+from keras_fusednorm._private import private
+
+_STATE = "keras.src.backend.common.global_state"
+_get_global = private(_STATE, "get_global_attribute", "`accelerate`, and a packed layer,")
+_set_global = private(_STATE, "set_global_attribute", "A packed layer")
+_walk_saveable = private(
+    "keras.src.saving.saving_lib", "_walk_saveable", "Matching a file's layers"
+)
+_snake_case = private("keras.src.utils.naming", "to_snake_case", "Matching a file's layers")
+# JAX's tensors take no attributes, so Keras keeps their masks elsewhere.
+mask_of = private("keras.src.backend.common.masking", "get_keras_mask", "A mask beside a second input")
+set_mask = private("keras.src.backend.common.masking", "set_keras_mask", "A mask in a chain of layers")
+
+# ---- Layers and their variables
+
+
+def sublayers(layer: keras.Layer) -> list[keras.Layer]:
+    """A layer's direct sublayers, in the order of its weights."""
+    listed = layer.layers if isinstance(layer, keras.Model) else []
+    beside = (other for other in layer._layers if not isinstance(other, keras.layers.InputLayer))
+    skipped = getattr(layer, "_functional", None)
+    return list({id(each): each for each in (*listed, *beside) if each is not skipped}.values())
+
+
+def own_weights(layer: keras.Layer) -> list[keras.Variable]:
+    """A layer's weights without its sublayers', in the order of a `.weights.h5` file."""
+    return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return list(optimizer._trainable_variables)
+
+
+MOVING_AVERAGES = "_model_variables_moving_average"  # An optimizer's, with `use_ema`.
+
+
+def set_untracked(target: Any, **attributes: Any) -> None:
+    """Sets attributes that neither Keras, nor a checkpoint, nor PyTorch will track."""
+    vars(target).update(attributes)
+
+
+def set_reduction_axes(norm: keras.layers.BatchNormalization, rank: int) -> None:
+    norm._reduction_axes = tuple(axis for axis in range(rank) if axis != norm.axis % rank)
+
+
+@contextlib.contextmanager
+def real_variables() -> Iterator[None]:
+    """Variables made here get their values at once, even while Keras only infers shapes."""
+    stateless = _get_global("stateless_scope")
+    _set_global("stateless_scope", None)
+    try:
+        yield
+    finally:
+        _set_global("stateless_scope", stateless)
+
+
+class VariableView(keras.Variable):
+    """Reads and takes values as a variable does, but keeps none of its own."""
+
+    def __init__(
+        self,
+        whole: keras.Variable,
+        name: str,
+        shape: tuple[int, ...],
+        read: Callable[[], Any],
+        write: Callable[[Any], None],
+    ) -> None:
+        vars(self).update(vars(whole), _name=name, _shape=shape, _ndim=len(shape))
+        vars(self).update(_whole=whole, _read=read, _write=write, _path=f"{whole.path}/{name}")
+
+    @property
+    def value(self) -> Any:
+        return self._read()
+
+    @property
+    def _value(self) -> Any:
+        return self._read()
+
+    @property
+    def trainable(self) -> bool:
+        return bool(self._whole.trainable)
+
+    def assign(self, value: Any) -> Any:
+        self._write(value)
+        return self.value
+
+
+# ---- Calls
+
+
+def outermost_layer() -> keras.Layer | None:
+    """The layer that the current call came in through."""
+    return getattr(_get_global("current_call_ctx"), "entry_layer", None)
+
+
+def training_flag(kwargs: dict[str, Any]) -> Any:
+    """What a layer that is called now with these arguments would take `training` to be.
+
+    As in a real call, a value that is given also stands for the calls that follow.
+    """
+    context = _get_global("current_call_ctx")
+    if "training" not in kwargs:
+        return getattr(context, "training", None)
+    if context is not None:
+        context.training = kwargs["training"]
+    return kwargs["training"]
+
+
+@contextlib.contextmanager
+def keeping_training_flag() -> Iterator[None]:
+    flag = training_flag({})
+    yield
+    training_flag({"training": flag})
+
+
+def is_rematerialized(operation: Any) -> bool:
+    return bool(getattr(operation, "_remat_mode", None))
+
+
+def is_watched(operation: Any) -> bool:
+    """Whether PyTorch's hooks, or Keras's calibration, look at this layer's calls."""
+    state = vars(operation)
+    return bool(
+        state.get("_forward_hooks")
+        or state.get("_forward_pre_hooks")
+        or state.get("_backward_hooks")
+        or state.get("_calibration_capture")
+    )
+
+
+def forget_traces(model: keras.Model) -> None:
+    """The next `fit`, `evaluate` or `predict` traces its step again."""
+    for name in ("train_function", "test_function", "predict_function"):
+        if getattr(model, name, None) is not None:
+            setattr(model, name, None)
+
+
+# ---- Graphs
+
+RUN_GRAPH = "_run_through_graph"  # The method of a Functional model that runs its graph.
+
+
+def nodes(model: keras.Model) -> list[Any]:
+    """A Functional model's calls, in the order that it makes them."""
+    by_depth = model._nodes_by_depth
+    ordered = (node for depth in sorted(by_depth, reverse=True) for node in by_depth[depth])
+    return [node for node in ordered if node.operation is not None and not node.is_input]
+
+
+def call_node(node: Any, values: dict[int, Any], wrap: Any, **extra: Any) -> Any:
+    """`wrap` is what the model hands to `RUN_GRAPH`, and `values` go by `id(symbolic tensor)`."""
+    args, kwargs = node.arguments.fill_in(values)
+    return (node.operation if extra else wrap(node.operation))(*args, **{**kwargs, **extra})
+
+
+def training_flag_of(node: Any, wrap: Any) -> Any:
+    """As `training_flag`, for a node that is not called. Older releases pass it in by `wrap`."""
+
+    def probe(**kwargs: Any) -> Any:
+        return training_flag(kwargs)
+
+    probe._call_context_args = {"training"}  # type: ignore[attr-defined]
+    return wrap(probe)(**{k: v for k, v in node.arguments.kwargs.items() if k == "training"})
+
+
+def functional_of(model: keras.Sequential) -> keras.Model | None:
+    """The graph that a Sequential model runs. It makes a new one whenever its layers change."""
+    return getattr(model, "_functional", None)
+
+
+def input_layer_of(model: keras.Sequential) -> list[keras.Layer]:
+    return [layer for layer in model._layers[:1] if isinstance(layer, keras.layers.InputLayer)]
+
+
+def inputs_of(model: keras.Model) -> Any:
+    return model._inputs_struct
+
+
+def outputs_of(model: keras.Model) -> Any:
+    return model._outputs_struct
+
+
+# ---- Copies
+
+SET_ATTRIBUTE_HOOK = "_setattr_hook"  # A layer calls this method before it sets any attribute.
+TRAINABLE = "_trainable"
+# What makes a layer the object that it is, and no copy takes over.
+IDENTITY = frozenset({
+    "_inbound_nodes", "_outbound_nodes", "build", "call", "inner_loop", RUN_GRAPH, SET_ATTRIBUTE_HOOK,
+})  # fmt: skip
+# What a model gets from being compiled and trained.
+_TRAINING_STATE = frozenset({
+    "compiled", "optimizer", "loss", "history", "train_function", "test_function", "predict_function",
+    "_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker", "_eval_epoch_iterator",
+    "_jit_compile", "_run_eagerly", "steps_per_execution", "_jax_state", "_compiled_trainable_state",
+})  # fmt: skip
+_SETTINGS = frozenset({
+    "_dtype_policy", "_input_spec", "_build_shapes_dict", "_auto_config", "_remat_mode",
+    "_call_context_args", "_call_has_context_arg",
+})  # fmt: skip
+_VARIABLE_SETTINGS = (
+    "_path",
+    "_autocast",
+    "_aggregation",
+    "_regularizer",
+    "_constraint",
+    "_overwrite_with_gradient",
+)
+_STORES = ("trainable_variables", "non_trainable_variables", "seed_generators")
+
+
+def alias_of(layer: keras.Layer) -> keras.Layer:
+    """A layer that shares all of another's state, but has its own place in graphs."""
+    alias = type(layer).__new__(type(layer))
+    vars(alias).update({k: v for k, v in vars(layer).items() if k not in IDENTITY})
+    vars(alias).update(_inbound_nodes=[], _outbound_nodes=[])
+    return alias
+
+
+def blank_like(layer: keras.Layer) -> keras.Layer:
+    """A layer of the same class that has run Keras's constructor alone."""
+    blank = type(layer).__new__(type(layer))
+    (keras.Model if isinstance(layer, keras.Model) else keras.Layer).__init__(
+        blank, name=layer.name
+    )
+    return blank
+
+
+def inherit(
+    new: keras.Layer, old: keras.Layer, replace: Callable[[Any], Any], skip: Collection[str] = ()
+) -> None:
+    """Gives `new` the settings, the state and the users' own attributes of `old`.
+
+    Each passes through `replace`. Whatever Keras has built up in `new`, such as a graph, stays.
+    """
+    new._tracker.unlock()
+    for store in _STORES:
+        for item in getattr(old, f"_{store}"):
+            new._tracker.add_to_store(store, replace(item))
+    trained = _TRAINING_STATE if getattr(old, "compiled", False) else ()
+    for name, value in list(vars(old).items()):
+        if name in IDENTITY or name in trained or name in skip or name.startswith("_self_"):
+            continue
+        if name in _SETTINGS or isinstance(value, bool | int | float | str | None):
+            vars(new)[name] = value
+        elif name not in vars(new) or not (name.startswith("_") or name == "output_names"):
+            setattr(new, name, replace(value))
+    if not isinstance(new, keras.Sequential | keras.Function):
+        new._layers[:] = [replace(layer) for layer in old._layers]
+    if old._tracker.locked:
+        new._tracker.lock()
+
+
+def copy_settings(new: keras.Layer, old: keras.Layer) -> None:
+    """Those that a config leaves out."""
+    names = (
+        TRAINABLE,
+        "_remat_mode",
+        "_path",
+        "_parent_path",
+        "_dtype_policy",
+        "_supports_masking",
+    )
+    vars(new).update(
+        {name: vars(old)[name] for name in (*names, "supports_jit") if name in vars(old)}
+    )
+
+
+def copy_of_variable(variable: keras.Variable) -> keras.Variable:
+    copy = keras.Variable(
+        variable.numpy(), dtype=variable.dtype, trainable=variable.trainable, name=variable.name
+    )
+    vars(copy).update(
+        {name: value for name, value in vars(variable).items() if name in _VARIABLE_SETTINGS}
+    )
+    return copy
+
+
+def graph_config(base: type) -> Callable[[keras.Model], dict[str, Any]]:
+    """A `get_config` that describes a subclass's graph, which `base` would do only for its own."""
+
+    def get_config(model: keras.Model) -> dict[str, Any]:
+        plain = alias_of(model)
+        object.__setattr__(plain, "__class__", base)
+        return dict(plain.get_config())
+
+    return get_config
+
+
+def track_variable(layer: keras.Layer, variable: keras.Variable, like: keras.Layer) -> None:
+    """Into the list that it is in for `like`: a frozen layer's gamma must be able to thaw again."""
+    thaws = any(variable is other for other in like._trainable_variables)
+    layer._tracker.add_to_store(_STORES[0 if thaws else 1], variable)
+
+
+# ---- Files
+
+
+def saved_children(layer: keras.Layer) -> Iterator[tuple[str, keras.Layer | list[keras.Layer]]]:
+    """The attributes under which a `.weights.h5` file holds a layer's sublayers."""
+    for attribute, value in dict(_walk_saveable(layer)).items():
+        if attribute == "_functional":  # A Sequential model's own layers over again.
+            continue
+        if isinstance(value, keras.Layer):
+            yield attribute, value
+        elif isinstance(value, list | tuple | dict):
+            items = value.values() if isinstance(value, dict) else value
+            if layers := [item for item in items if isinstance(item, keras.Layer)]:
+                yield attribute, layers
+
+
+def h5_paths(root: keras.Layer) -> dict[int, str]:
+    """The path of `id(layer)` in a `.weights.h5` file of `root`, for each layer under it."""
+    paths: dict[int, str] = {}
+
+    def visit(layer: keras.Layer, path: str) -> None:
+        if id(layer) in paths:
+            return
+        paths[id(layer)] = path.lstrip("/")
+        for attribute, child in saved_children(layer):
+            if isinstance(child, keras.Layer):
+                visit(child, f"{path}/{attribute}")
+                continue
+            seen: collections.Counter[str] = collections.Counter()
+            for item in child:
+                name = _snake_case(type(item).__name__)
+                visit(item, f"{path}/{attribute}/{name}{f'_{seen[name]}' if seen[name] else ''}")
+                seen[name] += 1
+
+    visit(root, "")
+    return paths

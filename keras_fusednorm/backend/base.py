@@ -1,0 +1,194 @@
+"""The primitives that the rest of the package is written over."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from types import FrameType
+from typing import Any, NamedTuple, TypeAlias
+
+import keras
+
+Tensor: TypeAlias = Any
+# Tensors go by name. The gradient of "x" is "dx".
+Tensors: TypeAlias = dict[str, Tensor]
+Names: TypeAlias = tuple[str, ...]
+Function: TypeAlias = Callable[[Tensors], Tensors]
+
+
+class Spec(NamedTuple):
+    """A kernel's output, before it exists. In a TensorFlow graph a size may be None."""
+
+    shape: Sequence[Any]
+    dtype: Any  # The framework's own.
+
+
+class Rule(NamedTuple):
+    """A function with a hand-derived gradient.
+
+    That gradient takes what the forward pass saved for constants, so differentiating *it* would
+    give wrong second derivatives without a word. Those come from `plain` instead, as does all else
+    that a framework cannot do with a custom gradient. It is slower, but right at every order.
+    """
+
+    # (inputs, whether a backward pass may follow) -> results
+    forward: Callable[[Tensors, bool], Tensors]
+    # (the inputs, the results and the outputs' gradients; the gradients wanted) -> at least those
+    backward: Callable[[Tensors, Names], Tensors]
+    plain: Function  # The forward pass in ops that the framework differentiates by itself.
+    outputs: Names  # The results that have gradients.
+    reports: Names  # Those that the caller gets beside them.
+    saves: Names  # Those that `backward` may read.
+    constants: Names  # The inputs that have no gradient.
+    overwritten: Names  # Those that the caller may assign to before the backward pass.
+
+    @property
+    def returns(self) -> Names:
+        return self.outputs + self.reports
+
+
+class Site(NamedTuple):
+    """Where a call is running, or being traced."""
+
+    on_gpu: bool = False
+    in_xla: bool = False  # Under TensorFlow's `jit_compile=True`.
+    plain: bool = False  # Only the framework's own ops will do: in an export, say.
+    may_be_exported: bool = False  # A graph that says nothing yet of what it is for.
+    sharded: bool = False  # A compiler will spread it over several devices.
+
+
+class Backend:
+    """A back end with nothing but Keras's own ops. The three real ones build on it."""
+
+    name = keras.backend.backend()
+    has_xla = False
+    jit_excludes_kernels = False  # Whether `jit_compile=True` leaves no room for the native ones.
+    # The ops that `vendor` has a function for, by name.
+    vendor_kernels: Names = ()
+    vendor: Any = None
+    # Keras's own recurrent layers differ in what a masked step gives before any unmasked one.
+    masked_step_gives_state = False
+
+    def site(self, x: Tensor | None = None) -> Site:
+        return Site(plain=True)
+
+    def why_no_gradients(self) -> str | None:
+        """Why no hand-derived gradient can be attached in this process."""
+        return f"Keras's {self.name} back end runs plain ops only"
+
+    def why_no_kernels(self) -> str | None:
+        return self.why_no_gradients()
+
+    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+        """At least what the rule returns. Only its outputs carry gradients."""
+        return without_gradients(rule.plain(inputs), but=rule.outputs)
+
+    def call_kernel(
+        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+    ) -> Tensors:
+        raise NotImplementedError(self.why_no_kernels())
+
+    def threads(self) -> int:
+        return 1
+
+    def compiled(self, key: Hashable, function: Function, inputs: Tensors) -> Tensors | None:
+        """`function(inputs)` under XLA, or None if that is unwise. `key` stands for `function`."""
+        return None
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        """The same tensor. On a CPU, XLA would else work it out again in each loop that reads it."""
+        return tensor
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        """Along the last axis."""
+        return x + bias
+
+    def broadcast_together(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """Tensors of one rank. It costs nothing where they turn out to have one shape."""
+        if a.shape == b.shape:
+            return a, b
+        shape = tuple(m if n == 1 else n for m, n in zip(a.shape, b.shape))
+        return keras.ops.broadcast_to(a, shape), keras.ops.broadcast_to(b, shape)
+
+    def scan(
+        self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
+    ) -> tuple[Tensor, list[Tensor]]:
+        """Steps along the first axis of `xs`. Returns each step's first state, and the last ones."""
+        outputs = []
+        for slices in zip(*xs):
+            states = step(states, list(slices))
+            outputs.append(states[0])
+        return keras.ops.stack(outputs) if outputs else states[0][None][:0], states
+
+    def pull_back(self, function: Callable[..., Any], inputs: Sequence[Tensor], dys: Any) -> Any:
+        """The gradients of `function(*inputs)`, a list of tensors, given theirs."""
+        raise NotImplementedError(f"Keras's {self.name} back end has no gradients.")
+
+    def replicas(self) -> int:
+        """How many replicas run this call in step, each on its own part of the batch."""
+        return 1
+
+    def replica(self) -> Tensor:
+        return 0
+
+    def sum_over_replicas(self, values: Tensor) -> Tensor:
+        return values
+
+    def optimizer_sums_replicas(self) -> bool:
+        """Whether gradients reach an optimizer before they are summed."""
+        return False
+
+    def borrows_thread(self) -> bool:
+        """Whether the framework started this thread to run a part of another thread's call."""
+        return False
+
+    def is_dense(self, value: Any) -> bool:
+        """Whether it is a tensor, and neither a sparse nor a ragged one."""
+        return bool(keras.ops.is_tensor(value))
+
+    def as_tensor(self, value: Any) -> Tensor:
+        """A dense tensor, in the dtype that it has. A variable is read."""
+        return keras.ops.convert_to_tensor(value)
+
+    def real(self, x: Tensor) -> Any:
+        """The framework's dtype for the parameters and the statistics beside x."""
+        return "float64" if x.dtype == "float64" else "float32"
+
+    def widest_float(self) -> str:
+        """float64, unless Keras's ops would narrow it."""
+        return (
+            "float32" if getattr(keras.config, "x64_mode", lambda: "off")() == "off" else "float64"
+        )
+
+    def statistics_dtype(self, working: str) -> str:
+        """That of the statistics that the public functions return."""
+        return working
+
+    def untraced(self, function: Callable[..., Any]) -> Any:
+        """No Python branch in this package depends on a tensor, so AutoGraph could only add time."""
+        return function
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        """Inside it, ops give real values, whatever is being traced."""
+        return contextlib.nullcontext()
+
+    def beside(self, variable: keras.Variable) -> contextlib.AbstractContextManager[Any]:
+        """Inside it, new variables are distributed as this one is."""
+        return contextlib.nullcontext()
+
+    def show_twin(self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]) -> None:
+        """Gives a packed layer its twin's tree of names in the framework's own checkpoints."""
+
+    def checkpoint_beside(self, variable: keras.Variable, name: str, other: keras.Variable) -> None:
+        """Lets any such checkpoint that reaches `variable` reach `other` too."""
+
+
+def without_gradients(results: Tensors, but: Names) -> Tensors:
+    return {n: t if n in but else keras.ops.stop_gradient(t) for n, t in results.items()}
+
+
+def callers() -> Iterator[FrameType]:
+    """The stack, which alone shows some of what a framework is doing around a call."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -1,0 +1,226 @@
+"""JAX: kernels through XLA's foreign function interface, gradients by a linear primitive.
+
+`jax.custom_vjp` would forbid forward mode, which the stock layers allow. So a rule is a
+`jax.custom_jvp` whose tangent is one primitive. Reverse mode transposes that primitive, and gets
+the hand-derived backward pass. Everything else evaluates it from the plain formulas.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.extend
+import keras
+import numpy as np
+from jax.interpreters import ad, batching, mlir
+
+from keras_fusednorm.backend import cpus, library
+from keras_fusednorm.backend.base import (
+    Backend,
+    Function,
+    Names,
+    Rule,
+    Site,
+    Spec,
+    Tensor,
+    Tensors,
+    callers,
+)
+
+_TARGET = "fusednorm"
+_EXPORTERS = ("jax._src.export", "jax.experimental.jax2tf", "keras.src.export", "jax2onnx")
+
+
+class Jax(Backend):
+    has_xla = True
+    masked_step_gives_state = True
+
+    def __init__(self) -> None:
+        self._compiled: dict[Hashable, Function] = {}
+        if not library.WHY_MISSING:  # For the CPU alone: no kernel can be handed a device's memory.
+            handler = jax.ffi.pycapsule(library.get().functions.fusednorm_xla_handler)
+            jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
+
+    def site(self, x: Tensor | None = None) -> Site:
+        if x is not None and not isinstance(x, jax.core.Tracer):
+            devices = x.devices()
+            return Site(any(d.platform != "cpu" for d in devices), sharded=len(devices) > 1)
+        default = jax.config.jax_default_device
+        platform = getattr(default, "platform", default) or jax.default_backend()
+        distribution, mesh = keras.distribution.distribution(), jax.sharding.get_abstract_mesh()
+        exporting = any(f.f_globals.get("__name__", "").startswith(_EXPORTERS) for f in callers())
+        return Site(
+            on_gpu=platform != "cpu",
+            plain=exporting or bool(mesh.manual_axes or mesh.explicit_axes),
+            sharded=mesh.size > 1
+            or bool(distribution and distribution.device_mesh.devices.size > 1),
+        )
+
+    def why_no_gradients(self) -> str | None:
+        return None
+
+    def why_no_kernels(self) -> str | None:
+        return library.WHY_MISSING
+
+    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+        return _forward(rule, False, inputs)
+
+    def call_kernel(
+        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+    ) -> Tensors:
+        shapes = [jax.ShapeDtypeStruct(*spec) for spec in outputs.values()]
+        signature = library.signature(name, inputs, outputs, settings, self.threads())
+        call = jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")
+        return dict(zip(outputs, call(*inputs.values(), signature=signature)))
+
+    def threads(self) -> int:
+        return cpus.available()
+
+    def compiled(self, key: Hashable, function: Function, inputs: Tensors) -> Tensors | None:
+        if key not in self._compiled:
+            self._compiled[key] = jax.jit(function)
+        return self._compiled[key](inputs)
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        return jax.lax.optimization_barrier(tensor) if jax.default_backend() == "cpu" else tensor
+
+    def scan(
+        self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
+    ) -> tuple[Tensor, list[Tensor]]:
+        def body(states: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], Tensor]:
+            states = step(states, slices)
+            return states, states[0]
+
+        states, outputs = jax.lax.scan(body, states, xs)
+        return outputs, states
+
+    def pull_back(self, function: Callable[..., Any], inputs: Sequence[Tensor], dys: Any) -> Any:
+        return list(jax.vjp(function, *inputs)[1](dys))
+
+    def replicas(self) -> int:
+        """Under `jit` a batch is whole, however it is sharded."""
+        if jax.sharding.get_abstract_mesh().manual_axes:
+            raise NotImplementedError(
+                "`synchronized=True` does not know which axis of a `shard_map` or a `pmap` holds "
+                "the batch. Shard under `jax.jit`, or with `keras.distribution.DataParallel`."
+            )
+        return 1
+
+    def is_dense(self, value: Any) -> bool:
+        return isinstance(value, jax.Array)
+
+    def as_tensor(self, value: Any) -> Tensor:
+        return value if isinstance(value, jax.Array) else keras.ops.convert_to_tensor(value)
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        return jax.ensure_compile_time_eval()
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _forward(rule: Rule, keep: bool, inputs: Tensors) -> Tensors:
+    results = rule.forward(inputs, keep)
+    return results if keep else {name: results[name] for name in rule.returns}
+
+
+@functools.partial(_forward.defjvp, symbolic_zeros=True)
+def _forward_jvp(rule: Rule, keep: bool, primals: Any, tangents: Any) -> tuple[Tensors, Tensors]:
+    (inputs,), (moves,) = primals, tangents
+    results = _forward(rule, True, inputs)
+    moves = {
+        name: tangent
+        for name, tangent in moves.items()
+        if name not in rule.constants
+        and not isinstance(tangent, jax.custom_derivatives.SymbolicZero)
+    }
+    changes = {name: _no_change(result) for name, result in results.items()}
+    if moves:
+        known = inputs | {name: results[name] for name in rule.saves}
+        shapes = tuple(jax.typeof(results[name]) for name in rule.outputs)
+        linear = _Linear(rule, tuple(inputs), tuple(known), tuple(moves), shapes)
+        changes |= zip(rule.outputs, _tangent.bind(*known.values(), *moves.values(), linear=linear))
+    names = results if keep else rule.returns
+    return {name: results[name] for name in names}, {name: changes[name] for name in names}
+
+
+def _no_change(tensor: Tensor) -> Any:
+    return jax.custom_derivatives.SymbolicZero(jax.typeof(tensor).to_tangent_aval())
+
+
+class _Linear(NamedTuple):
+    """The map from the tangents of the inputs that move to those of the outputs.
+
+    The primitive's operands are the `known` tensors, which start with the inputs, then the tangents.
+    """
+
+    rule: Rule
+    inputs: Names
+    known: Names
+    moving: Names
+    shapes: tuple[Any, ...]
+
+    def __str__(self) -> str:
+        return f"tangents of {', '.join(self.moving)}"
+
+    def plain(self, known: Tensors) -> tuple[Callable[..., list[Tensor]], list[Tensor]]:
+        """The outputs as a function of the inputs that move, and those inputs."""
+
+        def function(*moving: Tensor) -> list[Tensor]:
+            inputs = {name: known[name] for name in self.inputs} | dict(zip(self.moving, moving))
+            results = self.rule.plain(inputs)
+            return [results[name] for name in self.rule.outputs]
+
+        return function, [known[name] for name in self.moving]
+
+
+def _evaluate(*operands: Tensor, linear: _Linear) -> list[Tensor]:
+    function, moving = linear.plain(dict(zip(linear.known, operands)))
+    return jax.jvp(function, moving, list(operands[len(linear.known) :]))[1]
+
+
+def _transpose(dys: Sequence[Any], *operands: Any, linear: _Linear) -> list[Tensor | None]:
+    known = dict(zip(linear.known, operands))
+    gradients = _backward(linear, known, [ad.instantiate_zeros(dy) for dy in dys])
+    needed = map(ad.is_undefined_primal, operands[len(known) :])
+    return [None] * len(known) + [dx if need else None for dx, need in zip(gradients, needed)]
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _backward(linear: _Linear, known: Tensors, dys: list[Tensor]) -> list[Tensor]:
+    wanted = tuple(f"d{name}" for name in linear.moving)
+    upstream = {f"d{name}": dy for name, dy in zip(linear.rule.outputs, dys)}
+    gradients = linear.rule.backward(known | upstream, wanted)
+    return [gradients[name] for name in wanted]
+
+
+@_backward.defjvp
+def _backward_jvp(linear: _Linear, primals: Any, tangents: Any) -> Any:
+    def plain_backward(known: Tensors, dys: list[Tensor]) -> list[Tensor]:
+        function, moving = linear.plain(known)
+        return list(jax.vjp(function, *moving)[1](dys))
+
+    return jax.jvp(plain_backward, primals, tangents)
+
+
+def _tangent_jvp(primals: Any, tangents: Any, *, linear: _Linear) -> Any:
+    tangents = [
+        np.zeros(x.shape, jax.dtypes.float0) if x.dtype == bool else ad.instantiate_zeros(tangent)
+        for x, tangent in zip(primals, tangents)
+    ]
+    return jax.jvp(functools.partial(_evaluate, linear=linear), list(primals), tangents)
+
+
+def _tangent_batched(operands: Any, axes: Any, *, linear: _Linear) -> Any:
+    outputs = jax.vmap(functools.partial(_evaluate, linear=linear), tuple(axes))(*operands)
+    return outputs, [0] * len(outputs)
+
+
+_tangent = jax.extend.core.Primitive("fusednorm_tangent")
+_tangent.multiple_results = True
+_tangent.def_impl(_evaluate)
+_tangent.def_abstract_eval(lambda *_, linear: list(linear.shapes))
+mlir.register_lowering(_tangent, mlir.lower_fun(_evaluate, multiple_results=True))
+ad.primitive_transposes[_tangent] = _transpose
+ad.primitive_jvps[_tangent] = _tangent_jvp
+batching.primitive_batchers[_tangent] = _tangent_batched

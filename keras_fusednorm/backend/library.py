@@ -1,0 +1,83 @@
+"""Finds and loads the compiled kernels, and spells out a call for them."""
+
+import ctypes
+import functools
+import itertools
+import os
+import struct
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+ISA_VARIABLE = "KERAS_FUSEDNORM_ISA"
+LIBRARY_VARIABLE = "KERAS_FUSEDNORM_LIBRARY"
+
+_CURE = (
+    "install a C++17 compiler (g++ or clang++) and reinstall this package with "
+    "`pip install --force-reinstall --no-deps --no-cache-dir`"
+)
+
+
+class Library(NamedTuple):
+    path: str
+    functions: ctypes.CDLL
+    instruction_sets: tuple[str, ...]  # Those that this CPU can run, fastest first.
+
+
+def _load() -> Library | str:
+    """The library, or why there is none."""
+    bundled = sorted(Path(__file__).parent.parent.glob("_kernels*.so"))
+    path = os.environ.get(LIBRARY_VARIABLE) or (str(bundled[0]) if bundled else None)
+    if path is None:
+        return f"the native kernels were not compiled when this package was installed ({_CURE})"
+    try:
+        functions = ctypes.CDLL(path)
+        functions.fusednorm_run.restype = ctypes.c_char_p
+    except (OSError, AttributeError) as error:
+        return f"the native kernels failed to load: {error} ({_CURE})"
+    functions.fusednorm_run.argtypes = [ctypes.c_char_p] * 2 + [ctypes.c_int64] * 2
+    functions.fusednorm_register_with_tensorflow.restype = ctypes.c_char_p
+    functions.fusednorm_target.restype = ctypes.c_char_p
+    functions.fusednorm_target.argtypes = [ctypes.c_size_t]
+    functions.fusednorm_backward_workspace.restype = ctypes.c_int64
+    functions.fusednorm_backward_workspace.argtypes = [ctypes.c_int64] * 7
+    names = itertools.takewhile(bool, map(functions.fusednorm_target, itertools.count()))
+    return Library(path, functions, tuple(name.decode() for name in names))
+
+
+_LOADED = _load()
+WHY_MISSING = _LOADED if isinstance(_LOADED, str) else None
+
+
+def get() -> Library:
+    if isinstance(_LOADED, str):
+        raise RuntimeError(_LOADED)
+    return _LOADED
+
+
+def instruction_set() -> str:
+    supported = get().instruction_sets
+    chosen = os.environ.get(ISA_VARIABLE) or supported[0]
+    if chosen not in supported:
+        raise ValueError(
+            f"{ISA_VARIABLE} must name an instruction set that this CPU can run: one of "
+            f"{', '.join(supported)}. Received: {chosen!r}. Unset it to get the fastest."
+        )
+    return chosen
+
+
+def signature(
+    kernel: str,
+    inputs: Iterable[str],
+    outputs: Iterable[str],
+    settings: Mapping[str, float],
+    threads: int,
+) -> str:
+    """The text that `Signature` parses in csrc/core/call.h."""
+    numbers = _spelled((*settings.items(), ("threads", threads)))
+    return f"{kernel};{instruction_set()};{','.join(inputs)};{','.join(outputs)};{numbers}"
+
+
+@functools.lru_cache(maxsize=4096)
+def _spelled(settings: tuple[tuple[str, float], ...]) -> str:
+    return ",".join(f"{name}={struct.pack('>d', value).hex()}" for name, value in settings)

@@ -1,0 +1,195 @@
+"""TensorFlow: kernels as ops on its C API, gradients by `tf.custom_gradient`."""
+
+import collections
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_fusednorm._private import private
+from keras_fusednorm.backend import cpus, library
+from keras_fusednorm.backend.base import Backend, Function, Rule, Site, Spec, Tensor, Tensors
+from keras_fusednorm.backend.tensorflow import autodiff, tracing, vendor
+
+# XLA compiles once per shape and frees nothing. Past this many shapes for one pass, eager calls run
+# its formulas uncompiled, so that memory stays bounded.
+MAX_SHAPES = 16
+
+_apply_op = private("tensorflow.python.framework.op_def_library", "apply_op", "A native kernel")
+_execute = private("tensorflow.python.eager.execute", "execute", "A native kernel")
+_context = private("tensorflow.python.eager.context", "context", "A native kernel")
+
+
+class TensorFlow(Backend):
+    has_xla = jit_excludes_kernels = True
+    vendor_kernels = ("batch_norm",)
+    vendor = vendor
+
+    def __init__(self) -> None:
+        self._compiled: dict[Any, dict[Any, Function]] = collections.defaultdict(dict)
+        # Registering ops is not safe while another thread traces, so it is done on import.
+        self._why_no_kernels = (
+            tracing.MISSING
+            or next((hook.reason for hook in (_apply_op, _execute, _context) if not hook), None)
+            or library.WHY_MISSING
+            or library.get().functions.fusednorm_register_with_tensorflow().decode()
+            or None
+        )
+
+    def site(self, x: Tensor | None = None) -> Site:
+        return tracing.site(x)
+
+    def why_no_gradients(self) -> str | None:
+        return tracing.MISSING
+
+    def why_no_kernels(self) -> str | None:
+        return self._why_no_kernels
+
+    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+        return autodiff.differentiable(rule, inputs)
+
+    def call_kernel(
+        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+    ) -> Tensors:
+        op, tensors = f"Fusednorm{name.title().replace('_', '')}", list(inputs.values())
+        signature = library.signature(name, inputs, outputs, settings, self.threads())
+        dtypes = [spec.dtype for spec in outputs.values()]
+        if tf.executing_eagerly():
+            given, wanted = (
+                [t.as_datatype_enum for t in ts] for ts in ((t.dtype for t in tensors), dtypes)
+            )
+            attributes = ("Tin", given, "Tout", wanted, "signature", signature.encode())
+            return dict(
+                zip(outputs, _execute(op.encode(), len(dtypes), tensors, attributes, _context()))
+            )
+        results = _apply_op(op, inputs=tensors, Tout=dtypes, signature=signature)
+        for result, spec in zip(results, outputs.values()):
+            result.set_shape(spec.shape)
+        return dict(zip(outputs, results))
+
+    def threads(self) -> int:
+        from_environment = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
+        return (
+            tf.config.threading.get_intra_op_parallelism_threads()
+            or (int(from_environment) if from_environment.isdigit() else 0)
+            or cpus.available()
+        )
+
+    def compiled(self, key: Hashable, function: Function, inputs: Tensors) -> Tensors | None:
+        if tracing.compiling_with_xla():
+            return function(inputs)
+        x = next(iter(inputs.values()))
+        shape = tuple(x.shape)
+        by_shape = self._compiled[key, x.dtype, tuple(inputs), _parameter_shapes(inputs)]
+        too_many = shape not in by_shape and len(by_shape) >= MAX_SHAPES and tf.executing_eagerly()
+        if too_many or None in shape[1:]:  # Such a graph may be fed any number of shapes.
+            return None
+        if shape not in by_shape:
+            by_shape[shape] = tf.function(function, jit_compile=True, autograph=False)
+        return by_shape[shape](inputs)
+
+    def stored(self, tensor: Tensor) -> Tensor:
+        useful = tracing.xla_barrier and not tracing.on_gpu()
+        return tracing.xla_barrier(tensor)[0] if useful else tensor
+
+    def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
+        return tf.nn.bias_add(x, bias) if x.shape.rank > 1 else x + bias  # Faster than a broadcast.
+
+    def broadcast_together(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        if a.shape.is_fully_defined() and b.shape.is_fully_defined():
+            return super().broadcast_together(a, b)
+        known = tf.broadcast_static_shape(a.shape, b.shape)
+        shape = tf.broadcast_dynamic_shape(tf.shape(a), tf.shape(b))
+        a, b = tf.broadcast_to(a, shape), tf.broadcast_to(b, shape)
+        a.set_shape(known), b.set_shape(known)
+        return a, b
+
+    def scan(
+        self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
+    ) -> tuple[Tensor, list[Tensor]]:
+        steps = tf.shape(xs[0])[0]
+        slices = [tf.TensorArray(x.dtype, steps, element_shape=x.shape[1:]).unstack(x) for x in xs]
+
+        def body(t: Tensor, outputs: tf.TensorArray, states: list[Tensor]) -> tuple[Any, ...]:
+            updated = step(states, [array.read(t) for array in slices])
+            updated = [tf.ensure_shape(new, old.shape) for new, old in zip(updated, states)]
+            return t + 1, outputs.write(t, updated[0]), updated
+
+        outputs = tf.TensorArray(states[0].dtype, steps, element_shape=states[0].shape)
+        _, outputs, states = tf.while_loop(
+            lambda t, *_: t < steps, body, (0, outputs, states), maximum_iterations=steps
+        )
+        return tf.ensure_shape(outputs.stack(), [xs[0].shape[0], *states[0].shape]), states
+
+    def pull_back(self, function: Callable[..., Any], inputs: Sequence[Tensor], dys: Any) -> Any:
+        return autodiff.pull_back(function, inputs, dys, strict=False)
+
+    def replicas(self) -> int:
+        context = tf.distribute.get_replica_context()
+        return context.num_replicas_in_sync if context else 1
+
+    def replica(self) -> Tensor:
+        return tf.cast(tf.distribute.get_replica_context().replica_id_in_sync_group, tf.int32)
+
+    def sum_over_replicas(self, values: Tensor) -> Tensor:
+        return tf.distribute.get_replica_context().all_reduce(tf.distribute.ReduceOp.SUM, values)
+
+    def optimizer_sums_replicas(self) -> bool:
+        return self.replicas() > 1
+
+    def borrows_thread(self) -> bool:
+        return type(threading.current_thread()).__module__.startswith("tensorflow.")
+
+    def is_dense(self, value: Any) -> bool:
+        return isinstance(value, tf.Tensor)
+
+    def as_tensor(self, value: Any) -> Tensor:
+        if isinstance(value, tf.Tensor):
+            return value
+        if isinstance(value, tf.IndexedSlices):
+            return tf.convert_to_tensor(value)
+        if hasattr(value, "read_value"):
+            return value.read_value()
+        return keras.ops.convert_to_tensor(value, sparse=False)
+
+    def real(self, x: Tensor) -> Any:
+        return tf.float64 if x.dtype == tf.float64 else tf.float32
+
+    def widest_float(self) -> str:
+        return "float64"
+
+    def statistics_dtype(self, working: str) -> str:
+        return "float64"
+
+    def untraced(self, function: Callable[..., Any]) -> Any:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        return tf.init_scope()
+
+    def beside(self, variable: keras.Variable) -> contextlib.AbstractContextManager[Any]:
+        strategy = getattr(variable.value, "_distribute_strategy", None)
+        return strategy.scope() if strategy else contextlib.nullcontext()
+
+    def show_twin(self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]) -> None:
+        _checkpoints().show_twin(layer, twin, weights)
+
+    def checkpoint_beside(self, variable: keras.Variable, name: str, other: keras.Variable) -> None:
+        _checkpoints().track(variable, name, other)
+
+
+def _parameter_shapes(inputs: Tensors) -> tuple[Any, ...]:
+    """So that layers of different widths do not use up each other's allowance of shapes."""
+    return tuple(tensor.shape[0] for tensor in inputs.values() if tensor.shape.rank == 1)
+
+
+@functools.cache
+def _checkpoints() -> Any:
+    from keras_fusednorm.backend.tensorflow import checkpoints
+
+    return checkpoints

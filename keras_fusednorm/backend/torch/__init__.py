@@ -1,0 +1,75 @@
+"""PyTorch: kernels on raw pointers, gradients by an autograd function."""
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import keras
+import torch
+
+from keras_fusednorm._private import private
+from keras_fusednorm.backend import library
+from keras_fusednorm.backend.base import Backend, Rule, Site, Spec, Tensor, Tensors
+from keras_fusednorm.backend.torch import autodiff, kernels, vendor
+
+_DEFAULT_DEVICE = private("keras.src.backend.torch", "core.DEFAULT_DEVICE", "A packed layer") or (
+    private("keras.src.backend.torch.ops.core", "DEFAULT_DEVICE", "A packed layer")
+)
+
+
+class Torch(Backend):
+    vendor_kernels = ("batch_norm", "group_norm", "layer_norm", "rms_norm", "lstm", "gru", "rnn")
+    vendor = vendor
+
+    def site(self, x: Tensor | None = None) -> Site:
+        if x is None:
+            x = keras.ops.zeros(())
+        exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        # Keras infers shapes on meta tensors, which have no memory.
+        plain = exporting or x.is_meta or not autodiff.is_ordinary(x)
+        return Site(on_gpu=not x.is_cpu, plain=plain)
+
+    def why_no_gradients(self) -> str | None:
+        return autodiff.MISSING
+
+    def why_no_kernels(self) -> str | None:
+        return autodiff.MISSING or library.WHY_MISSING
+
+    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+        return autodiff.differentiable(rule, inputs)
+
+    def call_kernel(
+        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+    ) -> Tensors:
+        return kernels.call(name, inputs, outputs, settings)
+
+    def threads(self) -> int:
+        return kernels.threads()
+
+    def pull_back(self, function: Callable[..., Any], inputs: Sequence[Tensor], dys: Any) -> Any:
+        return autodiff.pull_back(function, [x.detach() for x in inputs], dys)
+
+    def replicas(self) -> int:
+        distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return torch.distributed.get_world_size() if distributed else 1
+
+    def replica(self) -> Tensor:
+        return torch.distributed.get_rank()
+
+    def sum_over_replicas(self, values: Tensor) -> Tensor:
+        return values if values.is_meta else autodiff.SumOverReplicas.apply(values)
+
+    def as_tensor(self, value: Any) -> Tensor:
+        if isinstance(value, torch.Tensor):
+            return value
+        return keras.ops.convert_to_tensor(value)
+
+    def real(self, x: Tensor) -> Any:
+        return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+    def widest_float(self) -> str:
+        return "float32" if torch.backends.mps.is_available() else super().widest_float()
+
+    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
+        inferring_shapes = keras.ops.zeros(()).is_meta
+        return keras.device(_DEFAULT_DEVICE) if inferring_shapes else contextlib.nullcontext()

@@ -1,0 +1,92 @@
+"""Calls a kernel on PyTorch's memory, and lets `torch.compile` put such a call in its graph."""
+
+import ctypes
+import itertools
+import struct
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from keras_fusednorm.backend import cpus, library
+from keras_fusednorm.backend.base import Spec, Tensors
+
+# In the order of `DType` in csrc/core/call.h.
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool)
+_CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+
+
+def threads() -> int:
+    return min(torch.get_num_threads(), cpus.available())
+
+
+def call(
+    name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+) -> Tensors:
+    if not torch.compiler.is_compiling():
+        return _run(name, inputs, outputs, settings)
+    results = _opaque(
+        list(inputs.values()),
+        ";".join([name, ",".join(inputs), ",".join(outputs), ",".join(settings)]),
+        [float(value) for value in settings.values()],
+        [n for shape, dtype in outputs.values() for n in (_CODES[dtype], len(shape), *shape)],
+    )
+    return dict(zip(outputs, results))
+
+
+def _run(
+    name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+) -> Tensors:
+    if strays := [key for key, tensor in inputs.items() if not tensor.is_cpu]:
+        raise ValueError(
+            f"The input is on the CPU, but `{strays[0]}` is on {inputs[strays[0]].device}. "
+            "Move them to one device."
+        )
+    given = [tensor.resolve_neg().contiguous() for tensor in inputs.values()]
+    results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in outputs.values()]
+    words: list[int] = []
+    for tensor in (*given, *results):
+        words += (tensor.data_ptr(), _CODES.get(tensor.dtype, len(_CODES)), tensor.dim())
+        words += tensor.shape
+    signature = library.signature(name, inputs, outputs, settings, threads())
+    if problem := library.get().functions.fusednorm_run(
+        signature.encode(), struct.pack(f"{len(words)}q", *words), len(given), len(results)
+    ):
+        raise ValueError(problem.decode())
+    return dict(zip(outputs, results))
+
+
+@torch.library.custom_op("fusednorm::kernel", mutates_args=(), device_types="cpu")
+def _opaque(
+    inputs: Sequence[torch.Tensor], names: str, values: Sequence[float], specs: Sequence[int]
+) -> list[torch.Tensor]:
+    name, *lists = names.split(";")
+    given, wanted, settings = (text.split(",") for text in lists)
+    results = _run(
+        name,
+        dict(zip(given, inputs)),
+        dict(zip(wanted, _specs(specs))),
+        dict(zip(settings, values)),
+    )
+    return list(results.values())
+
+
+@_opaque.register_fake
+def _shapes(
+    inputs: Sequence[torch.Tensor], names: str, values: Sequence[float], specs: Sequence[int]
+) -> list[torch.Tensor]:
+    return [inputs[0].new_empty(shape, dtype=dtype) for shape, dtype in _specs(specs)]
+
+
+def _specs(flat: Sequence[int]) -> list[Spec]:
+    numbers = iter(flat)
+    return [Spec(list(itertools.islice(numbers, next(numbers))), _DTYPES[code]) for code in numbers]
+
+
+def _share_openmp_threads() -> None:
+    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if parallel and torch.backends.openmp.is_available():
+        library.get().functions.fusednorm_use_openmp(parallel)
+
+
+if not library.WHY_MISSING:
+    _share_openmp_threads()

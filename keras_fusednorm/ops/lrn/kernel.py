@@ -1,0 +1,26 @@
+"""Calls csrc/kernels/lrn.inc."""
+
+from typing import TYPE_CHECKING
+
+from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
+from keras_fusednorm.backend.base import Names
+
+if TYPE_CHECKING:
+    from keras_fusednorm.ops.lrn.op import Lrn
+
+
+def forward(lrn: "Lrn", tensors: Tensors, wanted: Names) -> Tensors:
+    return {"y": _call(lrn, {"x": tensors["x"]})}
+
+
+def backward(lrn: "Lrn", tensors: Tensors, wanted: Names) -> Tensors:
+    return {"dx": _call(lrn, {"x": tensors["x"], "dy": tensors["dy"]})}
+
+
+def _call(lrn: "Lrn", inputs: Tensors) -> Tensor:
+    x = inputs["x"]
+    size = min(lrn.size, 2 * x.shape[lrn.axis] + 1)
+    settings = {"axis": lrn.axis, "size": size, "k": lrn.k, "alpha": lrn.alpha, "beta": lrn.beta}
+    return backend.call_kernel("lrn", inputs, {"result": Spec(x.shape, x.dtype)}, settings)[
+        "result"
+    ]

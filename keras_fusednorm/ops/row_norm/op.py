@@ -1,0 +1,54 @@
+"""The op. Its inputs are `x`, and any of `gamma`, `beta` and `pre_add`."""
+
+import dataclasses
+
+from keras_fusednorm.backend import Tensors, backend
+from keras_fusednorm.backend.base import Names
+from keras_fusednorm.engines.base import Engine, Op
+from keras_fusednorm.ops.arguments import as_tensor, dtype_of
+from keras_fusednorm.ops.row_norm import formulas, kernel
+
+
+@dataclasses.dataclass(frozen=True)
+class RowNorm(Op):
+    kind: str  # layer, rms, or scaled: x over its deviation, but not centered.
+    first_axis: int  # A row is this axis and all after it.
+    epsilon: float
+    has_pre_add: bool = False
+    return_sum: bool = False
+
+    kernel, formulas = kernel, formulas
+
+    @property
+    def name(self) -> str:
+        return "rms_norm" if self.kind == "rms" else "layer_norm"
+
+    @property
+    def outputs(self) -> Names:
+        return ("y", "sum") if self.return_sum else ("y",)
+
+    @property
+    def saves(self) -> Names:
+        return ("statistics", "sum") if self.has_pre_add else ("statistics",)
+
+    def forward(self, engine: Engine, tensors: Tensors, keep: bool) -> Tensors:
+        return engine.forward(self, tensors, ("y", *self.saves))
+
+    def backward(self, engine: Engine, tensors: Tensors, wanted: Names) -> Tensors:
+        # From here on x is what was normalized, so that a graph lets go of both addends.
+        known = {name: t for name, t in tensors.items() if name not in ("x", "pre_add", "sum", "y")}
+        known = {"x": tensors["sum" if self.has_pre_add else "x"], **known}
+        found = engine.backward(
+            self, known, ("dx", *(n for n in ("dgamma", "dbeta") if n in wanted))
+        )
+        return found | {"dpre_add": found["dx"]}
+
+    def by_vendor(self, tensors: Tensors) -> Tensors | None:
+        if self.kind == "scaled":
+            return None
+        x = tensors["x"] + tensors["pre_add"] if self.has_pre_add else tensors["x"]
+        weights = (tensors.get("gamma"), tensors.get("beta"))
+        y = backend.vendor.row_norm(
+            x, *weights, self.first_axis, self.epsilon, self.kind == "layer"
+        )
+        return {"y": as_tensor(y, dtype_of(x))} | ({"sum": x} if self.return_sum else {})

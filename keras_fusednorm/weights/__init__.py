@@ -1,0 +1,1 @@
+"""Files: reading them, matching their layers to a model's, and writing other frameworks'."""

@@ -1,0 +1,152 @@
+"""Object-based checkpoints: TensorFlow 1's, Keras 2's (SavedModels too) and Keras 3's.
+
+Keys are not to be trusted here: a variable is keyed by the shortest path to it, which often runs
+through the optimizer. So this walks the edges of the object graph.
+"""
+
+import re
+from collections.abc import Iterator
+
+from google.protobuf.message import DecodeError
+from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+
+from keras_fusednorm.errors import CheckpointError
+from keras_fusednorm.weights.contents import (
+    Contents,
+    SavedLayer,
+    SavedOptimizer,
+    Stored,
+    leaf,
+    natural_order,
+    parent,
+)
+from keras_fusednorm.weights.readers import cells
+
+_KERAS2_LAYER = re.compile(r"layer_with_weights-\d+")
+# Edges between a model and its layers, and between a recurrent layer and its cells.
+_LAYER_EDGE = re.compile(r"(/|^)((_functional/)?_operations/\d+|layer_with_weights-\d+)$")
+_CELL_EDGES = re.compile(r"((/|^)(cell|cell-\d+|cells/\d+|(forward|backward)_layer))+$")
+_NOT_WEIGHTS = re.compile(
+    r"_?save_counter|keras_api|signatures|metrics|_?(non_)?(trainable_)?variables|_all_variables"
+    r"|_compile\w+|_loss_tracker|_metrics\w*|_?(init|train|test|predict)_counter"
+)
+_MAX_DEPTH = 100
+
+
+def read(
+    tensors: dict[str, Stored], serialized: bytes, forget_bias: float | None, saved_model: bool
+) -> Contents:
+    graph = _Graph(tensors, serialized)
+    edges = {edge for node in graph.edges for edge in node}
+    if any(map(_KERAS2_LAYER.fullmatch, edges)) or "keras_api" in edges:
+        kind = "keras2-savedmodel" if saved_model else "keras2-object"
+    elif edges & {"_tracked", "_inbound_nodes", "_operations", "recurrent_kernel"}:
+        kind = "keras3-savedmodel" if saved_model else "keras3-object"
+    else:
+        kind = "tf1-object"
+    layers = [_layer(*found, kind, forget_bias) for found in graph.layers(0, "", set(), 0)]
+    return Contents(
+        kind,
+        layers,
+        list(tensors),
+        optimizers=list(graph.optimizers()),
+        has_old_optimizer=any(node.slot_variables for node in graph.nodes)
+        or any("_iterations" in node and kind.startswith("keras2") for node in graph.edges),
+    )
+
+
+class _Graph:
+    def __init__(self, tensors: dict[str, Stored], serialized: bytes) -> None:
+        try:
+            self.nodes = TrackableObjectGraph.FromString(serialized).nodes
+        except DecodeError as error:
+            raise CheckpointError(f"The checkpoint's object graph is damaged: {error}") from error
+        self.edges = [{c.local_name: c.node_id for c in node.children} for node in self.nodes]
+        if not self.nodes or any(
+            not 0 <= child < len(self.nodes) for node in self.edges for child in node.values()
+        ):
+            raise CheckpointError(
+                "The checkpoint's object graph is damaged: an edge leads nowhere."
+            )
+        self.values: dict[int, Stored] = {}
+        self.names: dict[int, str] = {}  # The names that the variables had when they were saved.
+        for index, node in enumerate(self.nodes):
+            for attribute in node.attributes:
+                if attribute.name == "VARIABLE_VALUE" and attribute.checkpoint_key in tensors:
+                    self.values[index] = tensors[attribute.checkpoint_key]
+                    self.names[index] = attribute.full_name
+
+    def layers(
+        self, node: int, path: str, seen: set[int], depth: int
+    ) -> Iterator[tuple[str, dict[str, Stored], str]]:
+        """The path, the weights and the former name of each object that owns variables."""
+        if node in seen or self._is_optimizer(node):
+            return
+        if depth > _MAX_DEPTH:
+            raise CheckpointError(f"The checkpoint nests objects more than {_MAX_DEPTH} deep.")
+        seen.add(node)
+        edges = {e: c for e, c in self.edges[node].items() if not _NOT_WEIGHTS.fullmatch(e)}
+        own = {}
+        for edge, child in edges.items():
+            if child in self.values and child not in seen:
+                seen.add(child)
+                own[edge.lstrip("_")] = child
+        if own:
+            former = parent(self.names[next(iter(own.values()))])
+            yield path, {role: self.values[child] for role, child in own.items()}, former
+        for edge in _in_model_order(list(edges)):
+            yield from self.layers(edges[edge], f"{path}/{edge}".lstrip("/"), seen, depth + 1)
+
+    def optimizers(self) -> Iterator[SavedOptimizer]:
+        found = [i for i, e in enumerate(self.edges) if "_trainable_variables_indices" in e]
+        inner = {self.edges[node].get("inner_optimizer") for node in found}
+        for outermost in (node for node in found if node not in inner):
+            chain = [outermost]
+            while (node := self.edges[chain[-1]].get("inner_optimizer", outermost)) not in chain:
+                chain.append(node)
+            edges = self.edges[chain[-1]]
+            yield SavedOptimizer(
+                [value for link in chain for value in self._listed(link, "_variables")],
+                slots=tuple(edge for edge in edges if self._listed(chain[-1], edge)),
+                trained=self._listed(chain[-1], "_trainable_variables"),
+            )
+
+    def _listed(self, node: int, edge: str) -> list[Stored]:
+        items = self.edges[self.edges[node][edge]] if edge in self.edges[node] else {}
+        children = [items[index] for index in sorted(items, key=natural_order)]
+        return [self.values[child] for child in children if child in self.values]
+
+    def _is_optimizer(self, node: int) -> bool:
+        marks = {"_iterations", "iter", "beta1_power", "_trainable_variables_indices"}
+        return bool(self.nodes[node].slot_variables or marks & self.edges[node].keys())
+
+
+def _in_model_order(edges: list[str]) -> list[str]:
+    numbered = [
+        e for e in edges if e.isdigit() or re.fullmatch(r"(layer_with_weights|cell)-\d+", e)
+    ]
+    first = sorted(numbered, key=natural_order)
+    first += [edge for edge in ("forward_layer", "backward_layer", "_operations") if edge in edges]
+    return first + [edge for edge in edges if edge not in set(first)]
+
+
+def _layer(
+    path: str, weights: dict[str, Stored], former: str, kind: str, forget_bias: float | None
+) -> SavedLayer:
+    owner = _CELL_EDGES.sub("", path)
+    scope = _LAYER_EDGE.sub("", owner) if _LAYER_EDGE.search(owner) else None
+    if "recurrent_kernel" in weights:
+        weights, conversion = cells.from_keras2(weights) or (weights, "")
+        name = leaf(re.sub(r"(/(forward|backward)_[^/]+)?(/[^/]*_cell[^/]*)?$", "", former))
+        scope, backward = owner if scope is None else scope, "backward_layer" in path.split("/")
+        return SavedLayer(path, scope, weights, name, "", True, backward, conversion)
+
+    layer = SavedLayer(path, owner if scope is None else scope, weights, leaf(former))
+    cell = leaf(former) if "_cell" in leaf(former) else ""
+    if kind == "tf1-object" and (converted := cells.from_tf1(weights, cell, forget_bias)):
+        layer.as_cell = SavedLayer(
+            path, owner, converted[0], recurrent=True, conversion=converted[1]
+        )
+        if cell or owner != path:
+            return layer.as_cell
+    return layer

@@ -1,0 +1,95 @@
+"""Name-based checkpoints, as `tf.train.Saver` writes them."""
+
+import collections
+import math
+import re
+
+from keras_fusednorm.weights.contents import (
+    Contents,
+    SavedLayer,
+    Stored,
+    leaf,
+    natural_order,
+    parent,
+    without_numbers,
+)
+from keras_fusednorm.weights.readers import cells
+
+_CELL = re.compile(
+    r"(?P<path>(?P<place>(?:.*/)?)(?P<cell>[^/]*(?:lstm|gru|rnn)_cell[^/]*))"
+    r"/(?P<role>(?:gates/|candidate/(?:\w+_projection/)?)?(?:kernel|bias|weights|biases))"
+)
+# What the RNN helpers put between the user's scope and the cell.
+_WRAPPER = re.compile(r"(stack_bidirectional_rnn|multi_rnn_cell|cell_\d+|fw|bw)")
+_LOOP = re.compile(r"(bidirectional_)?rnn")
+_COUNTERS = re.compile(r"(global_step|beta[12]_power)(_\d+)?")
+_ROLES = {"weights": "kernel", "biases": "bias", "depthwise_weights": "depthwise_kernel"}
+_SLOTS = re.compile(
+    r"(Adam|Momentum|RMSProp|Adagrad|Adadelta|Ftrl|ExponentialMovingAverage)(_\d+)?"
+)
+
+
+def read(tensors: dict[str, Stored], forget_bias: float | None) -> Contents:
+    slots = {key for key in tensors if parent(key) in tensors or _SLOTS.fullmatch(leaf(key))}
+    groups: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
+    matches = {}
+    for key, tensor in tensors.items():
+        if key in slots or _COUNTERS.fullmatch(leaf(key)):
+            continue
+        if match := _CELL.fullmatch(key):
+            path, role = match["path"], match["role"]
+            matches[path] = match
+        else:
+            path, role = parent(key), leaf(key)
+        groups[path][re.sub(r"\w+$", lambda m: _ROLES.get(m[0], m[0]), role)] = tensor
+
+    layers = []
+    for path in sorted(groups, key=_model_order):
+        weights = groups[path]
+        if buffer := weights.pop("opaque_kernel", None):
+            layers.append(SavedLayer(path, path, {"opaque_kernel": buffer}, leaf(path), path))
+        match = matches.get(path)
+        if match and (converted := cells.from_tf1(weights, match["cell"], forget_bias)):
+            layers.append(_cell(path, match["place"], *converted))
+        elif weights:
+            layers.append(
+                SavedLayer(path, parent(path), weights, leaf(path), without_numbers(path))
+            )
+
+    layers = [layer for layer in layers if not _repeats_cells(layer, layers)]
+    only_buffers = bool(layers) and all(layer.opaque for layer in layers)
+    kind = "tf1-opaque" if only_buffers else "tf1-name"
+    return Contents(kind, layers, list(tensors), has_old_optimizer=bool(slots))
+
+
+def _model_order(path: str) -> list[list[object]]:
+    return natural_order(re.sub(r"(^|/)fw/", r"\1aw/", path))  # Forward comes before backward.
+
+
+def _cell(path: str, place: str, weights: dict[str, Stored], conversion: str) -> SavedLayer:
+    parts = place.split("/")[:-1]
+    backward = False
+    while parts and (_WRAPPER.fullmatch(parts[-1]) or (parts[-2:-1] and _is_inner_loop(parts))):
+        backward |= parts.pop() == "bw"
+    if parts and _LOOP.fullmatch(parts[-1]):
+        parts.pop()
+    scope = "/".join(parts)
+    series = without_numbers(path)
+    return SavedLayer(path, scope, weights, leaf(scope), series, True, backward, conversion)
+
+
+def _is_inner_loop(parts: list[str]) -> bool:
+    return parts[-1] == "bidirectional_rnn" and bool(_WRAPPER.fullmatch(parts[-2]))
+
+
+def _repeats_cells(layer: SavedLayer, layers: list[SavedLayer]) -> bool:
+    """A default `Saver` stores a cuDNN layer twice: as its buffer, and as canonical cells."""
+    if not layer.opaque:
+        return False
+    size = math.prod(layer.weights["opaque_kernel"].shape)
+    for scope in (layer.scope, parent(layer.scope)):  # The latter if `build()` was called by hand.
+        stack = [cell.weights for cell in layers if cell.recurrent and cell.scope == scope]
+        shapes = [(cell["kernel"].shape, cell["recurrent_kernel"].shape) for cell in stack]
+        if size == sum((inputs + units + 2) * width for (inputs, width), (units, _) in shapes):
+            return True
+    return False

@@ -1,0 +1,88 @@
+"""Gradients and tracing in each framework's own terms, so that one test serves all three."""
+
+import keras
+import pytest
+
+BACKEND = keras.backend.backend()
+
+if BACKEND == "tensorflow":
+    import tensorflow as tf
+elif BACKEND == "jax":
+    import jax
+else:
+    import torch
+
+
+def make_two_cpus():
+    """For the distribution tests. This must precede the first op."""
+    if BACKEND == "tensorflow":
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        tf.config.set_logical_device_configuration(
+            cpu, [tf.config.LogicalDeviceConfiguration()] * 2
+        )
+    elif BACKEND == "jax":
+        jax.config.update("jax_num_cpu_devices", 2)
+
+
+def keep_float64(keep=True):
+    if BACKEND == "tensorflow":
+        return
+    if hasattr(keras.config, "set_x64_mode"):
+        keras.config.set_x64_mode("explicit_x64" if keep else "off")
+    elif keep:
+        pytest.skip("this Keras narrows float64")
+
+
+def traced(function):
+    if BACKEND == "tensorflow":
+        return tf.function(function, autograph=False)()
+    return _assigning(lambda staged: jax.jit(staged)(), function)
+
+
+def pull_back(function, inputs, weights, make_dy):
+    """y, and the gradients of the inputs and the weights. One that y does not need is zero."""
+    if BACKEND == "tensorflow":
+        with tf.GradientTape() as tape:
+            tape.watch(inputs)
+            y = function(*inputs)
+        sources = [*inputs, *weights]
+        gradients = tape.gradient(y, sources, make_dy(y))
+        return y, [
+            tf.zeros(s.shape, s.dtype) if g is None else g for s, g in zip(sources, gradients)
+        ]
+    if BACKEND == "torch":
+        inputs = [x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in inputs]
+        y, sources = function(*inputs), [*inputs, *(weight.value for weight in weights)]
+        return y, list(torch.autograd.grad(y, sources, make_dy(y), materialize_grads=True))
+
+    def differentiate(staged):
+        y, back, updates = jax.vjp(staged, inputs, [w.value for w in weights], has_aux=True)
+        return (y, [g for group in back(make_dy(y)) for g in group]), updates
+
+    return _assigning(differentiate, lambda inputs, _: function(*inputs), weights)
+
+
+def _assigning(transform, function, weights=()):
+    """Under a JAX transformation a variable cannot be assigned to, so that is done afterwards."""
+    assigned = []
+
+    def staged(*arguments):
+        with _Scope(list(zip(weights, arguments[-1] if weights else ()))) as scope:
+            result = function(*arguments)
+        assigned[:] = scope.assigned.values()
+        return result, [scope.get_current_value(variable) for variable in assigned]
+
+    result, values = transform(staged)
+    for variable, value in zip(assigned, values):
+        variable.assign(value)
+    return result
+
+
+class _Scope(keras.StatelessScope):
+    def __init__(self, mapping):
+        super().__init__(mapping)
+        self.assigned = {}
+
+    def add_update(self, update):
+        self.assigned[id(update[0])] = update[0]
+        super().add_update(update)
