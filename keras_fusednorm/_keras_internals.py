@@ -250,7 +250,7 @@ def inherit(
         for item in getattr(old, f"_{store}"):
             new._tracker.add_to_store(store, replace(item))
     trained = _TRAINING_STATE if getattr(old, "compiled", False) else ()
-    for name, value in list(vars(old).items()):
+    for name, value in _attributes(old).items():
         if name in IDENTITY or name in trained or name in skip or name.startswith("_self_"):
             continue
         if name in _SETTINGS or isinstance(value, bool | int | float | str | None):
@@ -261,6 +261,15 @@ def inherit(
         new._layers[:] = [replace(layer) for layer in old._layers]
     if old._tracker.locked:
         new._tracker.lock()
+
+
+def _attributes(layer: keras.Layer) -> dict[str, Any]:
+    """PyTorch keeps those that are layers, parameters or buffers in dictionaries of its own."""
+    found = dict(vars(layer))
+    for store in ("_modules", "_parameters", "_buffers"):
+        found |= found.pop(store, {})
+    found.pop("_torch_params", None)
+    return found
 
 
 def copy_settings(new: keras.Layer, old: keras.Layer) -> None:

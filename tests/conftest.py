@@ -19,7 +19,7 @@ from tests.frameworks import BACKEND
 
 collect_ignore = [f"on_{name}" for name in ("tensorflow", "jax", "torch") if name != BACKEND]
 
-frameworks.make_two_cpus()
+frameworks.set_up()
 hypothesis.settings.register_profile(
     "seeded",
     derandomize=True,
@@ -150,4 +150,4 @@ def isa(request, native, monkeypatch):
 @pytest.fixture(params=["eager"] if BACKEND == "torch" else ["eager", "traced"])
 def run(request):
     """Runs a function of no arguments, eagerly or in a graph."""
-    return frameworks.traced if request.param == "traced" else lambda function: function()
+    return getattr(frameworks, request.param)

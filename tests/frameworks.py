@@ -1,5 +1,7 @@
 """Gradients and tracing in each framework's own terms, so that one test serves all three."""
 
+import contextvars
+
 import keras
 import pytest
 
@@ -12,9 +14,11 @@ elif BACKEND == "jax":
 else:
     import torch
 
+_op_by_op = contextvars.ContextVar("op_by_op", default=False)
 
-def make_two_cpus():
-    """For the distribution tests. This must precede the first op."""
+
+def set_up():
+    """Two CPUs, for the distribution tests. This must precede the first op."""
     if BACKEND == "tensorflow":
         cpu = tf.config.list_physical_devices("CPU")[0]
         tf.config.set_logical_device_configuration(
@@ -22,6 +26,7 @@ def make_two_cpus():
         )
     elif BACKEND == "jax":
         jax.config.update("jax_num_cpu_devices", 2)
+        jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
 
 
 def keep_float64(keep=True):
@@ -31,6 +36,15 @@ def keep_float64(keep=True):
         keras.config.set_x64_mode("explicit_x64" if keep else "off")
     elif keep:
         pytest.skip("this Keras narrows float64")
+
+
+def eager(function):
+    """JAX compiles each op that it runs alone, so `pull_back` is jitted unless it is in here."""
+    token = _op_by_op.set(True)
+    try:
+        return function()
+    finally:
+        _op_by_op.reset(token)
 
 
 def traced(function):
@@ -56,8 +70,11 @@ def pull_back(function, inputs, weights, make_dy):
         return y, list(torch.autograd.grad(y, sources, make_dy(y), materialize_grads=True))
 
     def differentiate(staged):
-        y, back, updates = jax.vjp(staged, inputs, [w.value for w in weights], has_aux=True)
-        return (y, [g for group in back(make_dy(y)) for g in group]), updates
+        def step(*arguments):
+            y, back, updates = jax.vjp(staged, *arguments, has_aux=True)
+            return (y, [g for group in back(make_dy(y)) for g in group]), updates
+
+        return (step if _op_by_op.get() else jax.jit(step))(inputs, [w.value for w in weights])
 
     return _assigning(differentiate, lambda inputs, _: function(*inputs), weights)
 

@@ -46,7 +46,7 @@ def norm(
     x_hat = (centered * variance**-0.5).reshape(x.shape)
     z = gamma * x_hat + beta
     if residual is not None:
-        z = z + np.moveaxis(wide(residual), axis, 0)
+        z = z + np.moveaxis(wide(residual), axis, 1 if groups else 0)
     y, slope = activate(activation, z, scale)
 
     dz = dy * slope

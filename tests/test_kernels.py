@@ -244,7 +244,7 @@ def test_batch_norm_grad_is_the_gradient(bn_engine, training):
         normal(s, seed=i) for i, s in enumerate([(6, 5, 3)] * 3 + [3, 3])
     )
     options = {"activation": "relu", "engine": bn_engine}
-    _, mean, variance, _ = kf.ops.batch_norm(x)
+    _, mean, variance, _ = kf.ops.batch_norm(x, engine=bn_engine)
     given = () if training else (mean, variance)
     expected = with_gradients(
         lambda x, g, b, r: kf.ops.batch_norm(x, g, b, *given, residual=r, **options).y,

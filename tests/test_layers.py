@@ -288,15 +288,14 @@ def test_axis_as_keras_2_wrote_it():
 def test_rematerialization(name):
     def trained(scope):
         with scope:
-            x = keras.Input((5, 6))
             layer = getattr(kf, name)(
                 **{**PUBLIC_LAYERS[name], **({"dropout": 0} if "LSTM" in name else {})}
             )
-            second = {"FusedGroupNormalization": "residual", "FusedRMSNormalization": "pre_add"}
-            hidden = layers.Dense(6, use_bias=False)(x)
-            model = scramble(
-                keras.Model(x, layer(hidden, **{second[name]: hidden} if name in second else {}))
-            )
+        x = keras.Input((5, 6))
+        second = {"FusedGroupNormalization": "residual", "FusedRMSNormalization": "pre_add"}
+        hidden = layers.Dense(6, use_bias=False)(x)
+        y = layer(hidden, **{second[name]: hidden} if name in second else {})
+        model = scramble(keras.Model(x, y))
         model.compile("sgd", "mse")
         model.train_on_batch(array((4, 5, 6)), array((4, *model.output_shape[1:])))
         return model.trainable_weights

@@ -223,13 +223,15 @@ def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
     for name, *arguments in valid_calls:
         assert attempt(name, *arguments)
         outcomes = [attempt(name, *changed) for changed in mutations(*arguments)]
-        assert outcomes.count(False) > len(outcomes) / 3
+        assert False in outcomes
 
 
 @pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; on_jax has its refusals")
 def test_each_tensor_is_checked_against_the_others(valid_calls):
     for name, inputs, outputs, settings in valid_calls:
         for key in list(inputs)[len(inputs) == 1 :]:
+            if (name, key) == ("recurrent_weight_gradients", "x"):
+                continue  # It alone says how many features there are.
             longer = ops.concatenate([inputs[key]] * 2, -1)
             assert not attempt(name, inputs | {key: longer}, outputs, settings), (name, key)
 

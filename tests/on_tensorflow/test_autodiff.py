@@ -269,3 +269,16 @@ def test_changing_shapes_compile_a_bounded_number_of_times(monkeypatch):
             layers.BatchNormalization(epsilon=0.123)(x, training=True),
         )
     assert len(compiled) == 3
+
+
+@pytest.mark.parametrize("compiles", [True, False])
+def test_xla_differentiates_formulas_inside_a_second_tape(monkeypatch, compiles):
+    monkeypatch.setattr(tensorflow, "MAX_SHAPES", 16 * compiles)
+    kernel = normal((2 + compiles, X.shape[-1], 1))
+    results = [
+        derivative(derivative(lambda x, e=e: kf.ops.depthwise_conv(x, kernel, padding="same", engine=e)))(
+            tf.constant(X)
+        )
+        for e in ("xla", "reference")
+    ]
+    assert_close(*results)

@@ -112,6 +112,8 @@ class TensorFlow(Backend):
     def scan(
         self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
     ) -> tuple[Tensor, list[Tensor]]:
+        if xs[0].shape[0] and tracing.vectorizing():  # A vectorized loop has no gradient.
+            return super().scan(step, states, [tf.unstack(x) for x in xs])
         steps = tf.shape(xs[0])[0]
         slices = [tf.TensorArray(x.dtype, steps, element_shape=x.shape[1:]).unstack(x) for x in xs]
 
@@ -127,6 +129,15 @@ class TensorFlow(Backend):
         return tf.ensure_shape(outputs.stack(), [xs[0].shape[0], *states[0].shape]), states
 
     def pull_back(self, function: Callable[..., Any], inputs: Sequence[Tensor], dys: Any) -> Any:
+        def in_graph() -> Any:
+            xs = [tf.identity(x) for x in inputs]
+            gradients = tf.gradients(list(function(*xs)), xs, dys, unconnected_gradients="zero")
+            return [tf.convert_to_tensor(dx) for dx in gradients]
+
+        if not tf.executing_eagerly():
+            return in_graph()
+        if tracing.tapes_are_stopped():  # As they are inside a custom gradient.
+            return tf.function(in_graph, autograph=False)()
         return autodiff.pull_back(function, inputs, dys, strict=False)
 
     def replicas(self) -> int:

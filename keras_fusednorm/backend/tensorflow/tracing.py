@@ -55,6 +55,11 @@ def compiling_with_xla() -> bool:
     return not tf.executing_eagerly() and bool(_in_xla(tf.compat.v1.get_default_graph()))
 
 
+def tapes_are_stopped() -> bool:
+    with tf.GradientTape():
+        return bool(recording_gradients) and not recording_gradients()
+
+
 def in_replica() -> bool:
     return tf.distribute.has_strategy() and not tf.distribute.in_cross_replica_context()
 
