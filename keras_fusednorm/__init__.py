@@ -1,34 +1,38 @@
 """Fused normalization layers for Keras 3, with checkpoints that interchange with the stock ones."""
 
-from keras_fusednorm import cudnn, engines, ops, testing
-from keras_fusednorm.engines.override import kernels
-from keras_fusednorm.errors import (
-    CheckpointError,
-    EngineUnavailableError,
-    OptimizerStateWarning,
-    SlowEngineWarning,
-)
-from keras_fusednorm.gradient_normalization import GradientNormalization, normalize_gradients
-from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
-from keras_fusednorm.layers.group_normalization import FusedGroupNormalization
-from keras_fusednorm.layers.layer_normalization import (
-    FusedLayerNormalization,
-    FusedRMSNormalization,
-)
-from keras_fusednorm.layers.local_response_normalization import LocalResponseNormalization
-from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormalization
-from keras_fusednorm.layers.packed_rnn import PackedGRU, PackedLSTM, PackedSimpleRNN
-from keras_fusednorm.packing.layout import Field
-from keras_fusednorm.packing.saveable import SaveableLayer
-from keras_fusednorm.rewrites.accelerate import accelerate
-from keras_fusednorm.rewrites.declared import declare_rms_norm
-from keras_fusednorm.rewrites.explain import explain
-from keras_fusednorm.rewrites.fold import fold
-from keras_fusednorm.rewrites.fuse import fuse
-from keras_fusednorm.rewrites.unfuse import unfuse
-from keras_fusednorm.weights.load import LoadReport, load_weights
+from keras_fusednorm.cli import started_as_command as _started_as_command
 
-__version__ = "0.1.0"
+# Importing the layers registers them with Keras. The command line waits until it needs them.
+if not _started_as_command():
+    from keras_fusednorm import cudnn, engines, ops, testing
+    from keras_fusednorm.engines.override import kernels
+    from keras_fusednorm.errors import (
+        CheckpointError,
+        EngineUnavailableError,
+        OptimizerStateWarning,
+        SlowEngineWarning,
+    )
+    from keras_fusednorm.gradient_normalization import GradientNormalization, normalize_gradients
+    from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
+    from keras_fusednorm.layers.group_normalization import FusedGroupNormalization
+    from keras_fusednorm.layers.layer_normalization import (
+        FusedLayerNormalization,
+        FusedRMSNormalization,
+    )
+    from keras_fusednorm.layers.local_response_normalization import LocalResponseNormalization
+    from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormalization
+    from keras_fusednorm.layers.packed_rnn import PackedGRU, PackedLSTM, PackedSimpleRNN
+    from keras_fusednorm.packing.layout import Field
+    from keras_fusednorm.packing.saveable import SaveableLayer
+    from keras_fusednorm.rewrites.accelerate import accelerate
+    from keras_fusednorm.rewrites.declared import declare_rms_norm
+    from keras_fusednorm.rewrites.explain import explain
+    from keras_fusednorm.rewrites.fold import fold
+    from keras_fusednorm.rewrites.fuse import fuse
+    from keras_fusednorm.rewrites.unfuse import unfuse
+    from keras_fusednorm.weights.load import LoadReport, load_weights
+
+__version__ = "0.2.0"
 
 __all__ = [
     "CheckpointError",

@@ -286,6 +286,9 @@ def test_axis_as_keras_2_wrote_it():
 
 @pytest.mark.parametrize("name", PUBLIC_LAYERS)
 def test_rematerialization(name):
+    if BACKEND == "jax" and "Batch" in name:
+        pytest.skip("on JAX, Keras cannot rematerialize a layer that assigns to its variables")
+
     def trained(scope):
         with scope:
             layer = getattr(kf, name)(

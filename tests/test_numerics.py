@@ -208,6 +208,7 @@ def test_nothing_left_after_masking(bn_engine):
 
 def test_a_frozen_layer(bn_engine):
     layer = kf.FusedBatchNormalization(trainable=False, engine=bn_engine)
+    layer.build((2, 1))
     results = with_gradients(
         lambda x: layer(x, training=True), [column([10, 20])], dy=np.ones((2, 1))
     )

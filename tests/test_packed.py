@@ -10,7 +10,7 @@ from keras import layers, ops
 import keras_fusednorm as kf
 from keras_fusednorm import engines
 from keras_fusednorm.packing.layout import GATES, Layout, cudnn_rnn_fields
-from tests.frameworks import keep_float64
+from tests.frameworks import BACKEND, keep_float64
 from tests.helpers import (
     array,
     assert_close,
@@ -105,7 +105,10 @@ def test_on_every_engine(bn_engine, run, mode, masked):
 @pytest.mark.parametrize("mode", KINDS)
 def test_by_finite_differences(mode):
     keep_float64()
-    packed, _ = pair(mode, 2, both=True, dtype="float64")
+    kind, _, options = KINDS[mode]  # JAX cannot draw an orthogonal matrix in Keras's float64 mode.
+    packed = kind(2, 1, True, True, True, recurrent_initializer="zeros", dtype="float64", **options)
+    packed.build((4, 5, 2))
+    scramble(packed)
     worst = kf.testing.check_gradients(
         packed, normal((4, 5, 2), "float64"), max_elements=12, mask=ops.convert_to_tensor(MASK)
     )
@@ -189,9 +192,10 @@ def test_dropout_lies_between_layers():
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("mode", ["lstm", "gru"])
 def test_from_stacked_cells(mode, depth):
+    unroll = BACKEND == "jax"  # Its loop cannot run Keras's stack of one cell.
     cell = {"lstm": layers.LSTMCell, "gru": layers.GRUCell}[mode]
     stock, x = (
-        layers.RNN(layers.StackedRNNCells([cell(3) for _ in range(depth)])),
+        layers.RNN(layers.StackedRNNCells([cell(3) for _ in range(depth)]), unroll=unroll),
         normal((2, 5, 4)),
     )
     stock(x)

@@ -1,7 +1,7 @@
 """Runs contenders side by side: one process each, in alternating rounds."""
 
 import contextlib
-import importlib.util
+import dataclasses
 import json
 import os
 import statistics
@@ -9,35 +9,42 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from keras_fusednorm.cli.bench.suites import REQUIRES, Case, Suite
+from keras_fusednorm.backend import backend
+from keras_fusednorm.cli.bench.suites import BACKENDS, ONLY_ON, STANDALONE, Case, Suite
 
 ROUND_SECONDS = 0.25
-# Without these, page faults make PyTorch look slow.
-_PYTORCH_ENVIRONMENT = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
+# Without these, page faults make JAX and PyTorch look slow.
+_KEEP_PAGES = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": "4000000000"}
+_SHARE_A_GPU = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false", "TF_FORCE_GPU_ALLOW_GROWTH": "true"}
 # TensorFlow's default CPU allocator may keep no count. This one does, but it changes the times.
-_COUNTING_ENVIRONMENT = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
+_COUNT_MEMORY = {"TF_CPU_ALLOCATOR_USE_BFC": "true"}
 
 
-def installed(contender: str) -> bool:
-    return contender not in REQUIRES or importlib.util.find_spec(REQUIRES[contender]) is not None
+class Contender(NamedTuple):
+    name: str
+    backend: str
+
+
+def contenders(backends: list[str], peers: list[str]) -> list[Contender]:
+    on_keras = ["fused", *(peer for peer in peers if peer not in STANDALONE)]
+    found = [Contender(n, b) for b in backends for n in on_keras if b in ONLY_ON.get(n, BACKENDS)]
+    homes = {"keras2": "tensorflow", "pytorch": "torch"}
+    return found + [Contender(peer, homes[peer]) for peer in peers if peer in STANDALONE]
 
 
 class Worker:
-    def __init__(self, contender: str, stack: contextlib.ExitStack, **variables: str) -> None:
+    def __init__(self, contender: Contender, stack: contextlib.ExitStack, **variables: str) -> None:
         self.contender = contender
         environment = {
-            **os.environ,
-            **variables,
-            **(_PYTORCH_ENVIRONMENT if contender == "pytorch" else {}),
-            "KERAS_BACKEND": "tensorflow",
-            "KERAS_FUSEDNORM_BENCH_THREADS": str(2),
-        }
+            **os.environ, **variables, **_SHARE_A_GPU,
+            **({} if contender.backend == "tensorflow" else _KEEP_PAGES),
+            "KERAS_BACKEND": contender.backend,
+        }  # fmt: skip
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
         self._process: Any = subprocess.Popen(
-            [sys.executable, str(Path(__file__).with_name("worker.py")), contender],
+            [sys.executable, "-m", f"{__package__}.worker", *contender, str(backend.threads())],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log,
             env=environment, text=True,
         )  # fmt: skip
@@ -52,48 +59,44 @@ class Worker:
         if line := self._process.stdout.readline():
             return json.loads(line)
         self._log.seek(0)
-        raise ChildProcessError(f"The {self.contender} process failed:\n{self._log.read()[-2000:]}")
+        who = " on ".join(self.contender)
+        raise ChildProcessError(f"The process for {who} failed:\n{self._log.read()[-2000:]}")
 
     def ask(self, command: str, arguments: Any = None) -> Any:
         self.send(command, arguments)
         return self.receive()
 
 
-def measure(suite: Suite, contenders: list[str], rounds: int) -> Iterator[dict[str, Any]]:
+def measure(suite: Suite, entrants: list[Contender], rounds: int) -> Iterator[dict[str, Any]]:
     """For each case: every contender's median and spread over the rounds."""
+    counted = [c for c in entrants if suite.memory and c.backend == "tensorflow"]
     with contextlib.ExitStack() as stack:
-        workers = [Worker(contender, stack) for contender in contenders]
+        workers = [Worker(contender, stack) for contender in entrants]
         for case in suite.cases:
             results = _times(case, workers, rounds)
-            if case.kind == "model":
-                for contender, peak in zip(contenders, peak_bytes(case, contenders)):
-                    results[contender]["peak_mb"] = peak / 2**20
-            label = f"{case.kind} {case.label}" if suite.name_kinds else case.label
-            yield {"case": label, "results": results}
+            for contender in counted:
+                results[contender]["peak_mb"] = peak_bytes(case, contender) / 2**20
+            yield {"case": suite.label(case), "results": results}
 
 
-def _prepare(case: Case, workers: list[Worker]) -> None:
+def _times(case: Case, workers: list[Worker], rounds: int) -> dict[Contender, dict[str, float]]:
     for worker in workers:
-        worker.send("prepare", [case.kind, case.shape, case.options])
+        worker.send("prepare", dataclasses.asdict(case))
     for worker in workers:
         worker.receive()
-
-
-def _times(case: Case, workers: list[Worker], rounds: int) -> dict[str, dict[str, float]]:
-    _prepare(case, workers)
-    times: dict[str, list[float]] = {worker.contender: [] for worker in workers}
+    times: dict[Contender, list[float]] = {worker.contender: [] for worker in workers}
     for _ in range(rounds):
         for worker in workers:
             times[worker.contender].append(1000 * worker.ask("time", ROUND_SECONDS))
     return {
-        name: {"ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)}
-        for name, ms in times.items()
+        contender: {"ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)}
+        for contender, ms in times.items()
     }
 
 
-def peak_bytes(case: Case, contenders: list[str]) -> list[int]:
-    """Taken in new processes, which hold nothing from an earlier case."""
+def peak_bytes(case: Case, contender: Contender) -> int:
+    """Taken in a new process, which holds nothing from an earlier case."""
     with contextlib.ExitStack() as stack:
-        workers = [Worker(contender, stack, **_COUNTING_ENVIRONMENT) for contender in contenders]
-        _prepare(case, workers)
-        return [worker.ask("memory") for worker in workers]
+        worker = Worker(contender, stack, **_COUNT_MEMORY)
+        worker.ask("prepare", dataclasses.asdict(case))
+        return int(worker.ask("memory"))

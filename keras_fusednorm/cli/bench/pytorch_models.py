@@ -1,0 +1,126 @@
+"""The benchmark's whole models in plain `torch.nn`. Each has the weights of its Keras namesake."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+_CLASSES = 10
+
+
+class Residual(nn.Module):
+    def __init__(self, *layers: nn.Module, shortcut: nn.Module | None = None) -> None:
+        super().__init__()
+        self.branch, self.shortcut = nn.Sequential(*layers), shortcut or nn.Identity()
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.branch(x).add_(self.shortcut(x))
+
+
+class _Gate(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * super().forward(x.mean((2, 3), keepdim=True)).sigmoid()
+
+
+class _Permute(nn.Module):
+    def __init__(self, *order: int) -> None:
+        super().__init__()
+        self.order = order
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x.permute(self.order)
+
+
+class _Scale(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.gamma = nn.Parameter(torch.full((width,), 1e-6))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x * self.gamma
+
+
+def _conv_norm(inputs: int, outputs: int, size: int = 1, stride: int = 1, **options: Any) -> Any:
+    convolution = nn.Conv2d(inputs, outputs, size, stride, size // 2, **{"bias": False, **options})
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs))
+
+
+def _head(width: int, *between: nn.Module) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), *between, nn.Linear(width, _CLASSES)]
+
+
+def _mobile(stages: list[tuple[int, ...]], activation: Any, gated: bool) -> nn.Module:
+    """A stage is its expansion, width, depth, stride and window."""
+    layers, inputs = [_conv_norm(3, 32, 3, 2), activation(inplace=True)], 32
+    for expansion, width, depth, first_stride, window in stages:
+        for stride in [first_stride] + [1] * (depth - 1):
+            wide, narrow = inputs * expansion, inputs // 4
+            block = [_conv_norm(inputs, wide), activation(inplace=True)] * (expansion > 1)
+            block += [_conv_norm(wide, wide, window, stride, groups=wide), activation(inplace=True)]
+            if gated:
+                block.append(_Gate(nn.Conv2d(wide, narrow, 1), nn.SiLU(), nn.Conv2d(narrow, wide, 1)))
+            block.append(_conv_norm(wide, width))
+            layers += [Residual(*block)] if (stride, inputs) == (1, width) else block
+            inputs = width
+    return nn.Sequential(*layers, _conv_norm(inputs, 1280), activation(inplace=True), *_head(1280))
+
+
+def _mobilenet_v2() -> nn.Module:
+    shapes = zip((16, 24, 32, 64, 96, 160, 320), (1, 2, 3, 4, 3, 3, 1), (1, 2, 2, 2, 1, 2, 1))
+    return _mobile([(6 if i else 1, *shape, 3) for i, shape in enumerate(shapes)], nn.ReLU6, False)
+
+
+def _efficientnet_b0() -> nn.Module:
+    widths, depths = (16, 24, 40, 80, 112, 192, 320), (1, 2, 2, 3, 3, 4, 1)
+    shapes = zip(widths, depths, (1, 2, 2, 2, 1, 2, 1), (3, 3, 5, 3, 5, 5, 3))
+    return _mobile([(6 if i else 1, *shape) for i, shape in enumerate(shapes)], nn.SiLU, True)
+
+
+def _resnet50() -> nn.Module:
+    layers, inputs = [_conv_norm(3, 64, 7, 2, bias=True), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+    for width, depth in zip((64, 128, 256, 512), (3, 4, 6, 3)):
+        for index in range(depth):
+            stride = 2 if index == 0 and width > 64 else 1
+            block = Residual(
+                _conv_norm(inputs, width, 1, stride, bias=True), nn.ReLU(True),
+                _conv_norm(width, width, 3, bias=True), nn.ReLU(True),
+                _conv_norm(width, 4 * width, bias=True),
+                shortcut=None if index else _conv_norm(inputs, 4 * width, 1, stride, bias=True),
+            )  # fmt: skip
+            layers, inputs = [*layers, block, nn.ReLU(True)], 4 * width
+    return nn.Sequential(*layers, *_head(inputs))
+
+
+def _convnext_tiny() -> nn.Module:
+    def by_pixel(*layers: nn.Module) -> list[nn.Module]:
+        return [_Permute(0, 2, 3, 1), *layers, _Permute(0, 3, 1, 2)]
+
+    layers = [nn.Conv2d(3, 96, 4, 4), *by_pixel(nn.LayerNorm(96))]
+    for width, depth in zip((96, 192, 384, 768), (3, 3, 9, 3)):
+        if width > 96:
+            layers += [*by_pixel(nn.LayerNorm(width // 2)), nn.Conv2d(width // 2, width, 2, 2)]
+        for _ in range(depth):
+            up, down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+            mix = by_pixel(nn.LayerNorm(width), up, nn.GELU(), down, _Scale(width))
+            layers.append(Residual(nn.Conv2d(width, width, 7, padding=3, groups=width), *mix))
+    return nn.Sequential(*layers, *_head(768, nn.LayerNorm(768)))
+
+
+def _transformer() -> nn.Module:
+    options: dict[str, Any] = {"dropout": 0.0, "batch_first": True, "norm_first": True}
+    return nn.Sequential(
+        nn.Conv2d(3, 128, 8, 8), nn.Flatten(2), _Permute(0, 2, 1),
+        *(nn.TransformerEncoderLayer(128, 2, 256, **options) for _ in range(4)),
+        nn.LayerNorm(128), _Permute(0, 2, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten(),
+        nn.Linear(128, _CLASSES),
+    )  # fmt: skip
+
+
+MODELS: dict[str, Callable[[], nn.Module]] = {
+    "MobileNetV2": _mobilenet_v2,
+    "EfficientNetB0": _efficientnet_b0,
+    "ResNet50": _resnet50,
+    "ConvNeXtTiny": _convnext_tiny,
+    "transformer": _transformer,
+}

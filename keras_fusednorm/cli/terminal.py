@@ -1,0 +1,45 @@
+"""What the commands show on standard error."""
+
+import contextlib
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+
+from rich.console import Console
+from rich.progress import Progress, TimeElapsedColumn
+
+from keras_fusednorm.tables import printable
+
+
+@contextlib.contextmanager
+def own_words_only() -> Iterator[None]:
+    """Drops the frameworks' logs. TensorFlow writes some before any setting can stop it."""
+    with contextlib.ExitStack() as stack:
+        shown = stack.enter_context(open(os.dup(2), "w", buffering=1, errors="backslashreplace"))
+        if sys.stderr is sys.__stderr__:
+            stack.enter_context(contextlib.redirect_stderr(shown))
+        stack.callback(os.dup2, shown.fileno(), 2)
+        os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), 2)
+        stack.callback(logging.disable, logging.NOTSET)
+        logging.disable(logging.ERROR)
+        stack.enter_context(warnings.catch_warnings())
+        warnings.showwarning = _show_warning
+        yield
+
+
+def progress() -> Progress:
+    """Bars that vanish when they are done, and never reach a file or a pipe."""
+    console = Console(stderr=True)
+    columns = (*Progress.get_default_columns()[:2], TimeElapsedColumn())
+    columns[0].markup = False  # type: ignore[attr-defined]
+    return Progress(
+        *columns, console=console, transient=True, refresh_per_second=2,
+        redirect_stdout=False, disable=not console.is_terminal,
+    )  # fmt: skip
+
+
+def _show_warning(message: Warning | str, category: type[Warning], filename: str, *_: object) -> None:
+    if "keras_fusednorm" in filename or category.__module__.startswith("keras_fusednorm"):
+        print(f"warning: {printable(str(message))}", file=sys.stderr)
