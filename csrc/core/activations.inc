@@ -39,7 +39,7 @@ struct LeakyRelu {
 template <class R>
 struct Silu {
   R scale;
-  FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const { return z / (1 + exp(z * -scale)); }
+  FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const { return z * sigmoid(z * scale); }
   FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R> z) const {
     const Vec<R> t = z * scale, s = sigmoid(t);
     return dy * s * (1 + t * (1 - s));

@@ -37,9 +37,8 @@ struct Cursor {
   }
 
   template <class T>
-  FUSEDNORM_INLINE void write(T* tensor, Vec<T> v) const {
-    prefetch(tensor, at + lead);
-    store(tensor + at, v, lanes);
+  FUSEDNORM_INLINE void write(T* tensor, Vec<T> v, bool stream = false) const {
+    emit(tensor + at, v, lanes, lead, stream);
   }
 };
 
@@ -211,7 +210,7 @@ class Passes {
 template <class R, class Visit>
 void for_each_slab(const Tiling& tiling, int threads, const Visit& visit) {
   const NormShape& shape = tiling.shape;
-  threads = threads_worth_waking(shape.samples * shape.groups * shape.group_size(), threads);
+  threads = threads_worth_waking(shape.size(), threads);
   const bool by_bundle =
       tiling.bundles % threads == 0 || tiling.bundles >= 4 * threads || tiling.tiles < threads;
   const bool by_tile = !by_bundle || tiling.bundles == 1;

@@ -17,10 +17,12 @@ constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 // Memory that is fresh from the system faults at each page, which can take as long as the kernel.
-inline void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+inline void prefer_huge_pages([[maybe_unused]] const Array& output) {
 #ifdef MADV_HUGEPAGE
+  constexpr Index kBytes[] = {4, 8, 2, 2, 1, 0};  // By DType.
+  const Index bytes = output.size() * kBytes[static_cast<int>(output.dtype)];
   constexpr Index kHugePage = 1 << 21;
-  const Index address = reinterpret_cast<Index>(data);
+  const Index address = reinterpret_cast<Index>(output.data);
   const Index begin = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif

@@ -179,6 +179,30 @@ FUSEDNORM_INLINE inline void prefetch(const T* tensor, Index element) {
   __builtin_prefetch(reinterpret_cast<const void*>(address));
 }
 
+// An ordinary store first reads its line from memory. For a tensor that the cache could not keep
+// anyway, and that is not in it already, a streaming store saves that traffic.
+inline bool worth_streaming(const void* to, Index bytes, std::initializer_list<const void*> read) {
+  return bytes >= 8 << 20 && std::find(read.begin(), read.end(), to) == read.end();
+}
+
+// Writes a vector of an output. `lead` is how far ahead the pass will be when memory can answer.
+template <class T, class Lanes>
+FUSEDNORM_INLINE inline void emit(T* to, Vec<T> v, Lanes lanes, Index lead, bool stream) {
+#if FUSEDNORM_VECTOR_BYTES >= 32
+  if constexpr (std::is_same_v<T, float> && std::is_same_v<Lanes, Full>) {
+    if (stream && reinterpret_cast<std::uintptr_t>(to) % kVectorBytes == 0) {
+#if FUSEDNORM_VECTOR_BYTES == 64
+      return _mm512_stream_ps(to, (__m512)v);
+#else
+      return _mm256_stream_ps(to, (__m256)v);
+#endif
+    }
+  }
+#endif
+  prefetch(to, lead);
+  store(to, v, lanes);
+}
+
 template <class From, class To>
 FUSEDNORM_INLINE inline void copy(const From* from, Index width, To* to) {
   each_vector<From>(width, [&](Index j, auto n) FUSEDNORM_INLINE {

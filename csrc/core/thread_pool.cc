@@ -21,6 +21,13 @@ constexpr int kMaxThreads = 64;
 // the framework's own threads, which run the next op.
 constexpr std::chrono::microseconds kSpinTime{50};
 
+// Streaming stores are not ordered with the one that tells another thread that the work is done.
+void finish_streaming() {
+#if defined(__x86_64__)
+  __builtin_ia32_sfence();
+#endif
+}
+
 // One parallel loop. A thread that finishes its stretch takes tasks from the others', so a worker
 // that wakes late, or never, delays nobody.
 class Job {
@@ -50,6 +57,7 @@ class Job {
     } catch (...) {
       if (!failed_.exchange(true)) failure_ = std::current_exception();
     }
+    finish_streaming();
   }
 
   void rethrow_failure() const {
@@ -166,7 +174,7 @@ void run_tasks(Index tasks, int threads, Order order, void (*call)(const void*, 
   threads = static_cast<int>(std::min<Index>({tasks, threads, kMaxThreads}));
   if (threads <= 1) {
     for (Index i = 0; i < tasks; ++i) call(body, order == Order::kForward ? i : tasks - 1 - i);
-    return;
+    return finish_streaming();
   }
   Job job(tasks, threads, order, call, body);
   if (const OpenMp parallel = openmp) {

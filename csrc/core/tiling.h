@@ -18,6 +18,7 @@ namespace fusednorm {
 struct NormShape {
   Index samples, rows, channels, inner, groups;
 
+  Index size() const { return samples * rows * channels * inner; }
   Index group_channels() const { return channels / groups; }
   Index group_size() const { return rows * group_channels() * inner; }
 };

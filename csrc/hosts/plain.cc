@@ -22,7 +22,7 @@ class PlainCall : public Call {
 
   Array output_at(int index, const Shape&, const std::vector<int>&) override {
     const Array& array = arrays_[inputs_ + index];
-    if (array.dtype <= DType::kFloat64) prefer_huge_pages(array.data, array.size() * sizeof(float));
+    prefer_huge_pages(array);
     return array;
   }
 

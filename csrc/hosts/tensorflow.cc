@@ -65,8 +65,9 @@ class TensorFlowCall : public Call {
         tf::ForwardInputOrAllocateOutput(context_, reusable.data(), reusable.size(), index,
                                          shape.data(), shape.size(), &reused, status_);
     status_.check();
-    if (reused < 0) prefer_huge_pages(tf::TensorData(tensor), tf::TensorByteSize(tensor));
-    return view(tensor, index);
+    const Array output = view(tensor, index);
+    if (reused < 0) prefer_huge_pages(output);
+    return output;
   }
 
   // It keeps no reference, since one would stop TensorFlow from reusing an input's memory.

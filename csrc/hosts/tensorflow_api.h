@@ -29,7 +29,6 @@ enum Code : int { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
   X(DataType, TensorType, const Tensor*)                                                          \
   X(int, NumDims, const Tensor*)                                                                  \
   X(std::int64_t, Dim, const Tensor*, int)                                                        \
-  X(std::size_t, TensorByteSize, const Tensor*)                                                   \
   X(void*, TensorData, const Tensor*)                                                             \
   X(OpBuilder*, NewOpDefinitionBuilder, const char*)                                              \
   X(void, OpDefinitionBuilderAddAttr, OpBuilder*, const char*)                                    \

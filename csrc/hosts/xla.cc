@@ -1,5 +1,5 @@
 // One handler for XLA's foreign function interface, which runs whichever kernel it is told to.
-#include "core/call.h"
+#include "core/scratch.h"
 #include "hosts/export.h"
 #include "hosts/xla_api.h"
 
@@ -15,7 +15,9 @@ class XlaCall : public Call {
   Array input_at(int index) override { return view(*frame_.args.items[index], index); }
 
   Array output_at(int index, const Shape&, const std::vector<int>&) override {
-    return view(*frame_.rets.items[index], index);
+    const Array output = view(*frame_.rets.items[index], index);
+    prefer_huge_pages(output);
+    return output;
   }
 
   static Array view(const xla::Buffer& buffer, int index) {

@@ -13,6 +13,7 @@ namespace {
 #include "kernels/row_norm.inc"
 #include "kernels/lrn.inc"
 #include "kernels/depthwise.inc"
+#include "kernels/gate.inc"
 #include "kernels/recurrent.inc"
 
 }  // namespace
@@ -25,6 +26,7 @@ extern const Kernel kKernels[] = {
     {"lrn", lrn},
     {"depthwise_forward", depthwise_forward},
     {"depthwise_backward", depthwise_backward},
+    {"gate", gate},
     {"recurrent_forward", recurrent_forward},
     {"recurrent_backward", recurrent_backward},
     {"recurrent_input_gradient", recurrent_input_gradient},

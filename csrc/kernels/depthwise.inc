@@ -131,7 +131,7 @@ struct ConvolutionCuts {
     strips = ceil_div(channels, strip);
     bands = std::clamp<Index>(8 / (p.images * tiles_across * strips), 1, ceil_div(rows, 8));
     tiles = p.images * tiles_across * bands;
-    parts = std::clamp<Index>(p.images * rows * columns * strip >> 14, 1,
+    parts = std::clamp<Index>(p.images * rows * columns * strip >> 16, 1,
                               std::min(tiles, ceil_div(32, strips)));
   }
 
@@ -156,20 +156,19 @@ struct Tap {
 constexpr Index kRunLength = kVectorBytes == 64 ? 8 : 6;
 
 // results[i] = the sum over the taps of weight * plane[start + i].
-// Given `factors`, it also adds the sum over i of factors[i] * plane[start + i] to `dweights`.
+// For a gradient, it also adds the sum over i of old results[i] * plane[start + i] to `dweights`.
 template <bool kGradient, Index kCount = kRunLength, class V>
 FUSEDNORM_INLINE inline void convolve_run(const V* plane, const Tap* taps, Index tap_count,
-                                          const V* weights, Index count, V* results,
-                                          const V* factors, V* dweights) {
+                                          const V* weights, Index count, V* results, V* dweights) {
   if constexpr (kCount > 1) {
     if (count < kCount) {
       return convolve_run<kGradient, kCount - 1>(plane, taps, tap_count, weights, count, results,
-                                                 factors, dweights);
+                                                 dweights);
     }
   }
   V sums[kCount] = {}, held[kCount];
 #pragma GCC unroll 8
-  for (Index i = 0; i < kCount; ++i) held[i] = kGradient ? factors[i] : V{};
+  for (Index i = 0; i < kCount; ++i) held[i] = kGradient ? results[i] : V{};
   for (const Tap* tap = taps; tap < taps + tap_count; ++tap) {
     const V *run = plane + tap->start, weight = weights[tap->weight];
     V dweight{};
@@ -185,22 +184,21 @@ FUSEDNORM_INLINE inline void convolve_run(const V* plane, const Tap* taps, Index
   for (Index i = 0; i < kCount; ++i) results[i] = sums[i];
 }
 
-template <bool kGradient, class V>
-__attribute__((noinline)) void convolve(const V* plane, const Tap* taps, Index tap_count,
-                                        const V* weights, Index count, V* results,
-                                        const V* factors = nullptr, V* dweights = nullptr) {
-  for (Index i = 0; i < count; i += kRunLength) {
-    convolve_run<kGradient>(plane + i, taps, tap_count, weights, count - i, results + i,
-                            kGradient ? factors + i : nullptr, dweights);
-  }
-}
+// A run of vectors for each vector of channels.
+template <class R>
+struct Planes {
+  Vec<R>* data;
+  Index pitch;
+
+  explicit Planes(const Scratch<R>& memory, Index start = 0)
+      : data(reinterpret_cast<Vec<R>*>(memory[0]) + start), pitch(memory.pitch() / kLanes<R>) {}
+  FUSEDNORM_INLINE Vec<R>* operator[](Index vector) const { return data + vector * pitch; }
+};
 
 // What both passes keep for one task: its weights, its ring, and sums for each of its vectors.
 template <class R>
 class ConvolutionTask {
  public:
-  using V = Vec<R>;
-
   ConvolutionTask(const Convolution& p, const ConvolutionCuts& cuts, Index task, Index ring_rows,
                   Index row_length, Index sums, double* totals)
       : first(task % cuts.strips * cuts.strip),
@@ -214,7 +212,8 @@ class ConvolutionTask {
         pitch_(cuts.strip),
         weights_(vectors, p.taps() * kLanes<R>),
         ring_(vectors, (ring_rows * row_length + 1) * kLanes<R>),
-        recent_(vectors, sums * kLanes<R>) {
+        recent_(vectors, sums * kLanes<R>),
+        results_(vectors, (cuts.width | 1) * kLanes<R>, Fill::kNothing) {
     for (Index tap = 0; tap < p.taps(); ++tap) {
       each_vector<R>(channels, [&](Index j, auto n) FUSEDNORM_INLINE {
         store(weights_[j / kLanes<R>] + tap * kLanes<R>,
@@ -223,10 +222,22 @@ class ConvolutionTask {
     }
   }
 
-  V* weights(Index vector) const { return reinterpret_cast<V*>(weights_[vector]); }
-  V* plane(Index vector) const { return reinterpret_cast<V*>(ring_[vector]); }
-  V* sums(Index vector) const { return reinterpret_cast<V*>(recent_[vector]); }
+  Planes<R> ring(Index start) const { return Planes<R>(ring_, start); }
+  Planes<R> sums(Index start = 0) const { return Planes<R>(recent_, start); }
+  Planes<R> results() const { return Planes<R>(results_); }
   Index slot(Index row) const { return row % ring_rows_ * row_length_; }
+
+  // Fills the results. For a gradient, they hold the convolution's input beforehand.
+  template <bool kGradient>
+  __attribute__((noinline)) void convolve(const std::vector<Tap>& taps, Index count) const {
+    const Planes<R> planes = ring(0), weights(weights_), rows = results(), dweights = sums();
+    for (Index v = 0; v < vectors; ++v) {
+      for (Index i = 0; i < count; i += kRunLength) {
+        convolve_run<kGradient>(planes[v] + i, taps.data(), taps.size(), weights[v], count - i,
+                                rows[v] + i, dweights[v]);
+      }
+    }
+  }
 
   // The padding stays zero for as long as the tiles begin in the same column.
   void begin(const ConvolutionCuts::Tile& tile) {
@@ -255,22 +266,26 @@ class ConvolutionTask {
   const Index ring_rows_, row_length_, sums_;
   double* const totals_;
   const Index pitch_;
-  Scratch<R> weights_, ring_, recent_;
+  Scratch<R> weights_, ring_, recent_, results_;
   Index column_ = -1, rows_ = 0;
 };
 
-// Some pixels of one vector of channels in a tensor.
+// A task's channels, at some pixels of a tensor.
 struct Pixels {
-  Index at, step, count, lanes, lead;
+  Index at, step, count, channels, lead;
 
-  // Calls body(i, cursor).
+  // Calls body(pixel, vector, cursor, coefficients), in the order of memory.
   template <class R, class Body>
-  FUSEDNORM_INLINE void each(const Body& body) const {
+  FUSEDNORM_INLINE void each(const R* table, Index pitch, const Body body) const {
     const Pixels p = *this;
-    if (p.lanes >= kLanes<R>) {
-      for (Index i = 0; i < p.count; ++i) body(i, Cursor{p.at + i * p.step, p.lead, Full{}});
-    } else {
-      for (Index i = 0; i < p.count; ++i) body(i, Cursor{p.at + i * p.step, p.lead, p.lanes});
+    for (Index i = 0; p.channels < kLanes<R> && i < p.count; ++i) {
+      body(i, 0, Cursor{p.at + i * p.step, p.lead, p.channels}, ColumnCoefficients<R>{table, pitch});
+    }
+    for (Index i = 0; p.channels >= kLanes<R> && i < p.count; ++i) {
+      Index v = 0;
+      each_vector<R>(p.channels, [&](Index j, auto n) FUSEDNORM_INLINE {
+        body(i, v++, Cursor{p.at + i * p.step + j, p.lead, n}, ColumnCoefficients<R>{table + j, pitch});
+      });
     }
   }
 };
@@ -293,15 +308,14 @@ struct DepthwiseForward {
   const R* bias;
   const Scratch<R>&in, &out;
   T *convolved, *y;
-  bool measure;
+  bool measure, streams;
 
   void run(Index index, double* totals) const {
     const Window &down = p.down, &across = p.across;
     const Index length = cuts.width + across.reach() / across.stride;
     const Index ring_rows = std::min(down.reach() + 1, std::max<Index>(down.size, 1));
     ConvolutionTask<R> task(p, cuts, index, ring_rows, across.stride * length, kGuess, totals);
-    const Scratch<R> row(1, cuts.width * kLanes<R>, Fill::kNothing), guesses(1, cuts.strip);
-    V* const results = reinterpret_cast<V*>(row[0]);
+    const Scratch<R> guesses(1, cuts.strip);
     std::vector<Tap> taps, columns;
     std::vector<Pixels> reads;
     std::vector<Index> starts;
@@ -322,8 +336,8 @@ struct DepthwiseForward {
       const Index begin = std::max<Index>(left, 0), end = std::min(left + span, across.size);
       reads.clear(), starts.clear();
       for (Index column = begin; column < std::min(begin + across.stride, end); ++column) {
-        reads.push_back({column * p.channels, across.stride * p.channels,
-                         ceil_div(end - column, across.stride), 0, read_lead});
+        reads.push_back({column * p.channels + task.first, across.stride * p.channels,
+                         ceil_div(end - column, across.stride), task.channels, read_lead});
         starts.push_back((column - left) % across.stride * length + (column - left) / across.stride);
       }
 
@@ -343,25 +357,15 @@ struct DepthwiseForward {
         for (Index iy = from; iy < staged; ++iy) {
           const Index source = (tile.image * down.size + iy) * across.size * p.channels;
           const Index slot = task.slot(iy);
-          for (Index v = 0; v < task.vectors; ++v) {
-            const Index c = task.first + v * kLanes<R>;
-            for (std::size_t phase = 0; phase < reads.size(); ++phase) {
-              Pixels pixels = reads[phase];
-              pixels.at += source + c, pixels.lanes = p.channels - c;
-              stage(pixels, c, task.plane(v) + slot + starts[phase]);
-            }
+          for (std::size_t phase = 0; phase < reads.size(); ++phase) {
+            Pixels pixels = reads[phase];
+            pixels.at += source;
+            stage(pixels, task.first, task.ring(slot + starts[phase]));
           }
         }
-        for (Index v = 0; v < task.vectors; ++v) {
-          const Index c = task.first + v * kLanes<R>;
-          convolve<false>(task.plane(v), taps.data(), taps.size(), task.weights(v), tile.columns,
-                          results);
-          V* guess = reinterpret_cast<V*>(guesses[0]) + v;
-          if (measure && !guessed) *guess = guess_mean(results, tile.columns, c);
-          finish({at + c, p.channels, tile.columns, p.channels - c, write_lead}, c, results, *guess,
-                 task.sums(v));
-        }
-        guessed = true;
+        task.template convolve<false>(taps, tile.columns);
+        if (measure && !std::exchange(guessed, true)) guess_means(task, tile.columns, guesses[0]);
+        finish({at + task.first, p.channels, tile.columns, task.channels, write_lead}, task, guesses[0]);
         if (measure) task.end_row();
       }
     }
@@ -369,43 +373,43 @@ struct DepthwiseForward {
     accumulate(guesses[0], cuts.strip, totals + kGuess * cuts.strip);
   }
 
-  FUSEDNORM_INLINE void stage(const Pixels& pixels, Index c, V* to) const {
+  void stage(const Pixels& pixels, Index first, const Planes<R> to) const {
     const T* from = x;
-    const V center = load(in[kCenter] + c), scale = load(in[kScale] + c), shift = load(in[kShift] + c);
     with_activation<R>(p.in.activation, [&](auto activation) FUSEDNORM_INLINE {
-      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
-        to[i] = activation.value((cursor.read(from) - center) * scale + shift);
+      pixels.each(in[0] + first, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+        to[v][i] = activation.value((cursor.read(from) - k[kCenter]) * k[kScale] + k[kShift]);
       });
     });
   }
 
-  V guess_mean(const V* results, Index count, Index c) const {
-    V sum{};
-    for (Index i = 0; i < count; ++i) sum += results[i] - results[0];
-    return rounded<T>(results[0] + sum / static_cast<R>(count) + load(bias + c));
+  void guess_means(const ConvolutionTask<R>& task, Index count, R* guesses) const {
+    for (Index v = 0; v < task.vectors; ++v) {
+      const V* results = task.results()[v];
+      V sum{};
+      for (Index i = 0; i < count; ++i) sum += results[i] - results[0];
+      const V mean = results[0] + sum / static_cast<R>(count);
+      store(guesses + v * kLanes<R>, rounded<T>(mean + load(bias + task.first + v * kLanes<R>)));
+    }
   }
 
-  FUSEDNORM_INLINE void finish(const Pixels& pixels, Index c, const V* results, V guess,
-                               V* sums) const {
-    const V offset = load(bias + c);
+  void finish(const Pixels& pixels, const ConvolutionTask<R>& task, const R* guesses) const {
+    const Planes<R> results = task.results(), sums = task.sums();
+    const R *offsets = bias + task.first, *table = out[0] + task.first;
+    const bool stream = streams;
     if (T* to = convolved) {
-      V first{}, second{};
-      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
-        const V value = results[i] + offset, d = rounded<T>(value) - guess;
-        cursor.write(to, value);
-        first += d;
-        second += d * d;
+      pixels.each(table, out.pitch(), [=](Index i, Index v, auto cursor, auto) FUSEDNORM_INLINE {
+        const V value = results[v][i] + load(offsets + v * kLanes<R>);
+        const V d = rounded<T>(value) - load(guesses + v * kLanes<R>);
+        cursor.write(to, value, stream);
+        sums[v][kDeviations] += d;
+        sums[v][kSquares] += d * d;
       });
-      sums[kDeviations] += first;
-      sums[kSquares] += second;
     }
     if (T* to = y) {
-      const V center = load(out[kCenter] + c), scale = load(out[kScale] + c);
-      const V shift = load(out[kShift] + c);
       with_activation<R>(p.out.activation, [&](auto activation) FUSEDNORM_INLINE {
-        pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
-          const V value = rounded<T>(results[i] + offset);
-          cursor.write(to, activation.value((value - center) * scale + shift));
+        pixels.each(table, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+          const V value = rounded<T>(results[v][i] + load(offsets + v * kLanes<R>));
+          cursor.write(to, activation.value((value - k[kCenter]) * k[kScale] + k[kShift]), stream);
         });
       });
     }
@@ -453,7 +457,7 @@ struct DepthwiseBackward {
   const ConvolutionCuts& cuts;
   const T *x, *dy, *convolved;
   const Scratch<R>&in, &out;
-  bool in_measured, out_measured;
+  bool in_measured, out_measured, streams;
   T* dx;  // While the norm before is `in_measured`, this gets its g.
 
   // After a sum for each weight come those of g and of g * centered, for the norm before.
@@ -465,8 +469,7 @@ struct DepthwiseBackward {
     const Index length = ceil_div(cuts.width, across.stride) + halo + 1;
     const Index ring_rows = std::min(down.reach() / down.stride + 1, down.outputs);
     ConvolutionTask<R> task(p, cuts, index, ring_rows, length, sums(p), totals);
-    const Scratch<R> rows(2, cuts.width * kLanes<R>, Fill::kNothing);
-    V *const activated = reinterpret_cast<V*>(rows[0]), *const results = reinterpret_cast<V*>(rows[1]);
+    const Scratch<R> slopes(task.vectors, (cuts.width | 1) * kLanes<R>, Fill::kNothing);
     const Index phases = std::min(across.stride, cuts.width);
     std::vector<std::vector<Tap>> columns(phases), taps(phases);
     const Index x_lead = rows_ahead(down, 1, across.size, cuts.width, p.channels);
@@ -492,11 +495,8 @@ struct DepthwiseBackward {
         staged = std::min(bottom / down.stride + 1, down.outputs);
         for (Index oy = from; oy < staged; ++oy) {
           const Index at = ((tile.image * down.outputs + oy) * across.outputs + begin) * p.channels;
-          const Index slot = task.slot(oy) + begin - left;
-          for (Index v = 0; v < task.vectors; ++v) {
-            const Index c = task.first + v * kLanes<R>;
-            stage({at + c, p.channels, end - begin, p.channels - c, dy_lead}, c, task.plane(v) + slot);
-          }
+          stage({at + task.first, p.channels, end - begin, task.channels, dy_lead}, task.first,
+                task.ring(task.slot(oy) + begin - left));
         }
         for (auto& list : taps) list.clear();
         for (Index k = 0; k < down.taps; ++k) {
@@ -512,15 +512,9 @@ struct DepthwiseBackward {
         const Index at = ((tile.image * down.size + iy) * across.size + tile.column) * p.channels;
         for (Index phase = 0; phase < std::min(phases, tile.columns); ++phase) {
           const Index count = ceil_div(tile.columns - phase, across.stride);
-          for (Index v = 0; v < task.vectors; ++v) {
-            const Index c = task.first + v * kLanes<R>;
-            const Pixels pixels{at + phase * p.channels + c, across.stride * p.channels, count,
-                                p.channels - c, x_lead};
-            go_back(pixels, c, activated, results, task.sums(v) + p.taps(), [&]() FUSEDNORM_INLINE {
-              convolve<true>(task.plane(v), taps[phase].data(), taps[phase].size(), task.weights(v),
-                             count, results, activated, task.sums(v));
-            });
-          }
+          go_back({at + phase * p.channels + task.first, across.stride * p.channels, count,
+                   task.channels, x_lead},
+                  task, taps[phase], Planes<R>(slopes));
         }
         task.end_row();
       }
@@ -529,48 +523,42 @@ struct DepthwiseBackward {
   }
 
   // Takes dy back through the activation and the norm after the convolution.
-  FUSEDNORM_INLINE void stage(const Pixels& pixels, Index c, V* to) const {
+  void stage(const Pixels& pixels, Index first, const Planes<R> to) const {
     const T *upstream = dy, *saved = convolved;
-    const V center = load(out[kCenter] + c), scale = load(out[kScale] + c);
-    const V shift = load(out[kShift] + c), slope = load(out[kSlope] + c);
-    const V offset = load(out[kOffset] + c);
-    if (!saved) {
-      return pixels.each<R>(
-          [&](Index i, auto cursor) FUSEDNORM_INLINE { to[i] = cursor.read(upstream) * scale; });
-    }
     const bool corrected = out_measured;
     with_activation<R>(p.out.activation, [&](auto activation) FUSEDNORM_INLINE {
-      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
-        const V centered = cursor.read(saved) - center;
-        const V g = activation.gate(cursor.read(upstream), centered * scale + shift);
-        to[i] = g * scale + (corrected ? centered * slope + offset : V{});
+      pixels.each(out[0] + first, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+        const V centered = saved ? cursor.read(saved) - k[kCenter] : V{};
+        const V g = activation.gate(cursor.read(upstream), centered * k[kScale] + k[kShift]);
+        to[v][i] = g * k[kScale] + (corrected ? centered * k[kSlope] + k[kOffset] : V{});
       });
     });
   }
 
   // Computes the convolution's input again, and takes its gradient on to x.
-  template <class Convolve>
-  FUSEDNORM_INLINE void go_back(const Pixels& pixels, Index c, V* activated, const V* results,
-                                V* sums, const Convolve& convolve) const {
+  void go_back(const Pixels& pixels, const ConvolutionTask<R>& task, const std::vector<Tap>& taps,
+               const Planes<R> slopes) const {
+    const Planes<R> results = task.results(), sums = task.sums(p.taps());
+    const R* table = in[0] + task.first;
     const T* from = x;
     T* to = dx;
-    const V center = load(in[kCenter] + c), scale = load(in[kScale] + c), shift = load(in[kShift] + c);
-    const V factor = in_measured ? splat(R{1}) : scale;
+    const bool scaled = !in_measured, stream = streams;
     with_activation<R>(p.in.activation, [&](auto activation) FUSEDNORM_INLINE {
-      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
-        activated[i] = activation.value((cursor.read(from) - center) * scale + shift);
+      constexpr bool kCostly = std::is_same_v<decltype(activation), Silu<R>>;
+      pixels.each(table, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+        const V z = (cursor.read(from) - k[kCenter]) * k[kScale] + k[kShift];
+        results[v][i] = activation.value(z);
+        if constexpr (kCostly) slopes[v][i] = activation.gate(splat(R{1}), z);
       });
-      convolve();
-      V first{}, second{};
-      pixels.each<R>([&](Index i, auto cursor) FUSEDNORM_INLINE {
-        const V centered = load(from + cursor.at, cursor.lanes) - center;
-        const V g = activation.gate(results[i], centered * scale + shift);
-        cursor.write(to, g * factor);
-        first += g;
-        second += g * centered;
+      task.template convolve<true>(taps, pixels.count);
+      pixels.each(table, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+        const V centered = load(from + cursor.at, cursor.lanes) - k[kCenter];
+        const V g = kCostly ? results[v][i] * slopes[v][i]
+                            : activation.gate(results[v][i], centered * k[kScale] + k[kShift]);
+        cursor.write(to, scaled ? g * k[kScale] : g, stream);
+        sums[v][0] += g;
+        sums[v][1] += g * centered;
       });
-      sums[0] += first;
-      sums[1] += second;
     });
   }
 };
@@ -595,7 +583,8 @@ inline void depthwise_forward(Call& call) {
     const Scratch<R> biases = row_parameter<R>(bias, p.channels, 0);
     const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>();
     const DepthwiseForward<T> pass{p, cuts, p.repeated(memory), biases[0], in, out,
-                                   convolved.as<T>(), y.as<T>(), measure};
+                                   convolved.as<T>(), y.as<T>(), measure,
+ worth_streaming(y.data, p.output_pixels() * p.channels * sizeof(T), {})};
     const Scratch<double> totals(cuts.parts * cuts.strips, pass.kSums * cuts.strip);
     parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
                  [&](Index task) { pass.run(task, totals[task]); });
@@ -647,7 +636,7 @@ inline void depthwise_backward(Call& call) {
     const ConvolutionCuts cuts(p, p.down.size, p.across.size);
     const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>(first.data(), second.data());
     const DepthwiseBackward<T> pass{p, cuts, x, dy.as<T>(), convolved.as<T>(), in, out, in_measured,
-                                    bool(out_dgamma), memory.empty() ? dx.as<T>() : memory.data()};
+                                    bool(out_dgamma), worth_streaming(dx.data, dx.size() * sizeof(T), {x}), memory.empty() ? dx.as<T>() : memory.data()};
     const Scratch<double> totals(cuts.parts * cuts.strips, pass.sums(p) * cuts.strip);
     parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
                  [&](Index task) { pass.run(task, totals[task]); });

@@ -130,11 +130,12 @@ struct NormForwardKernel {
     set_affine(passes, p);
     const T *x = static_cast<const T*>(p.x), *residual = static_cast<const T*>(p.residual);
     T* y = static_cast<T*>(p.y);
+    const bool stream = worth_streaming(y, p.shape.size() * sizeof(T), {x, residual});
     with_activation<R>(p.activation, [&](auto activation) {
       passes.map([=](auto cursor, const auto& k) FUSEDNORM_INLINE {
         Vec<R> z = (cursor.read(x) - k[kCenter]) * k[kScale] + k[kShift];
         if (residual) z += cursor.read(residual);
-        cursor.write(y, activation.value(z));
+        cursor.write(y, activation.value(z), stream);
       });
     });
   }
@@ -265,11 +266,12 @@ struct NormBackwardKernel {
     const bool corrected = p.measured || p.mean_g;
     if (corrected) set_correction(passes, p);
     T* dx = static_cast<T*>(p.dx);
+    const bool stream = worth_streaming(dx, p.shape.size() * sizeof(T), {p.dy, p.x, p.y});
     with_upstream(p, [&](auto upstream) {
       passes.map([=](auto cursor, const auto& k) FUSEDNORM_INLINE {
         const Terms<R> terms = upstream.read(cursor, k);
         const Vec<R> correction = corrected ? terms.second * k[kSlope] + k[kOffset] : Vec<R>{};
-        cursor.write(dx, terms.first * k[kScale] + correction);
+        cursor.write(dx, terms.first * k[kScale] + correction, stream);
       });
     });
   }

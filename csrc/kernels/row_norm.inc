@@ -66,6 +66,7 @@ struct RowNormForward {
   const R *gamma, *beta;
   T *y, *sum;
   R* statistics;
+  bool stream;
 
   // The loop takes its problem by value, so that the compiler knows no store can change it.
   static void run(const RowNormForward p, Share rows) {
@@ -88,7 +89,6 @@ struct RowNormForward {
       for (int attempt = 0; attempt < 2; ++attempt) {
         center += offset;
         const auto [first, second] = sum_row<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
-          prefetch(p.y, at + j + lead);
           const Vec<R> d = load(x + j, n) - center;
           return Terms<R>{d, d * d};
         });
@@ -105,7 +105,7 @@ struct RowNormForward {
       each_vector<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
         prefetch(p.x, at + j + lead);
         const Vec<R> x_hat = (load(x + j, n) - center - offset) * rstd;
-        store(p.y + at + j, x_hat * load(p.gamma + j) + load(p.beta + j), n);
+        emit(p.y + at + j, x_hat * load(p.gamma + j) + load(p.beta + j), n, lead, p.stream);
       });
     }
   }
@@ -119,6 +119,7 @@ struct RowNormBackward {
   const T *dy, *dsum, *x;
   const R *gamma, *statistics;
   T* dx;
+  bool stream;
 
   static void run(const RowNormBackward p, Share rows, double* dgamma, double* dbeta) {
     const Index width = p.width, lead = std::max<Index>(width, 1024);
@@ -133,7 +134,6 @@ struct RowNormBackward {
       const R out_center = scaled ? 0 : center, out_offset = scaled ? 0 : offset;
       const auto [sum_g, sum_g_x_hat] = sum_row<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
         prefetch(p.dy, at + j + lead);
-        prefetch(p.dx, at + j + lead);
         const Vec<R> dy = load(p.dy + at + j, n), gamma = load(p.gamma + j);
         const Vec<R> dy_x_hat = dy * ((load(p.x + at + j, n) - out_center - out_offset) * rstd);
         store(first + j, load(first + j) + dy_x_hat);
@@ -150,7 +150,7 @@ struct RowNormBackward {
           prefetch(p.dsum, at + j + lead);
           dx += load(p.dsum + at + j, n);
         }
-        store(p.dx + at + j, dx, n);
+        emit(p.dx + at + j, dx, n, lead, p.stream);
       });
       if ((rows.end - 1 - row) % kTermsPerSum == 0) {
         accumulate(first, width, dgamma);
@@ -179,7 +179,8 @@ inline void row_norm_forward(Call& call) {
     const Scratch<R> betas = row_parameter<R>(beta, norm.width, 0);
     const RowNormForward<T> p{norm.kind, norm.width, static_cast<R>(call.number("epsilon")),
                               x.as<T>(), pre_add.as<T>(), gammas[0], betas[0],
-                              y.as<T>(), sum.as<T>(), statistics.as<R>()};
+                              y.as<T>(), sum.as<T>(), statistics.as<R>(),
+                              worth_streaming(y.data, y.size() * sizeof(T), {x.data})};
     const Index tasks = norm.tasks(1, 64);
     parallel_for(tasks, threads_worth_waking(x.size(), call.threads()), Order::kForward,
                  [&](Index task) { p.run(p, Share(norm.rows, task, tasks)); });
@@ -203,7 +204,8 @@ inline void row_norm_backward(Call& call) {
     using R = Real<T>;
     const Scratch<R> gammas = row_parameter<R>(gamma, norm.width, 1);
     const RowNormBackward<T> p{norm.kind, norm.width, dy.as<T>(), dsum.as<T>(), x.as<T>(),
-                               gammas[0], statistics.as<R>(), dx.as<T>()};
+                               gammas[0], statistics.as<R>(), dx.as<T>(),
+        worth_streaming(dx.data, dx.size() * sizeof(T), {x.data, dy.data, dsum.data})};
     parallel_for(tasks, threads_worth_waking(x.size(), call.threads()), Order::kForward,
                  [&](Index task) {
                    p.run(p, Share(norm.rows, task, tasks), sums[2 * task], sums[2 * task + 1]);

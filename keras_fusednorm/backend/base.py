@@ -146,8 +146,11 @@ class Backend:
         return bool(keras.ops.is_tensor(value))
 
     def as_tensor(self, value: Any) -> Tensor:
-        """A dense tensor, in the dtype that it has. A variable is read."""
+        """What is not yet a dense tensor, as one. It keeps its dtype, and a variable is read."""
         return keras.ops.convert_to_tensor(value)
+
+    def dtype_name(self, dtype: Any) -> str:
+        return str(keras.backend.standardize_dtype(dtype))
 
     def real(self, x: Tensor) -> Any:
         """The framework's dtype for the parameters and the statistics beside x."""

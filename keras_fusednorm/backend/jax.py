@@ -111,9 +111,6 @@ class Jax(Backend):
     def is_dense(self, value: Any) -> bool:
         return isinstance(value, jax.Array)
 
-    def as_tensor(self, value: Any) -> Tensor:
-        return value if isinstance(value, jax.Array) else keras.ops.convert_to_tensor(value)
-
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()
 

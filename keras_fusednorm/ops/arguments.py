@@ -12,7 +12,7 @@ FLOATS = ("float16", "bfloat16", "float32", "float64")
 
 
 def dtype_of(tensor: Tensor) -> str:
-    return str(keras.backend.standardize_dtype(tensor.dtype))
+    return backend.dtype_name(tensor.dtype)
 
 
 def at_least_float32(dtype: str) -> str:
@@ -23,10 +23,11 @@ def as_tensor(value: Any, dtype: str | None = None) -> Tensor:
     """A backend tensor. A variable is read, so that no custom gradient sees it."""
     if isinstance(value, keras.Variable):
         value = value.value
-    if dtype is not None and not keras.ops.is_tensor(value):
-        return keras.ops.convert_to_tensor(value, dtype)
-    tensor = backend.as_tensor(value)
-    return tensor if dtype in (None, dtype_of(tensor)) else keras.ops.cast(tensor, dtype)
+    if not backend.is_dense(value):
+        if dtype is not None and not keras.ops.is_tensor(value):
+            return keras.ops.convert_to_tensor(value, dtype)
+        value = backend.as_tensor(value)
+    return value if dtype is None or dtype == dtype_of(value) else keras.ops.cast(value, dtype)
 
 
 def floats(name: str, value: Any) -> Tensor:
@@ -84,6 +85,8 @@ def check_groups(groups: int, channels: int) -> int:
 
 def check_shape(name: str, shape: Any, expected: Any, meaning: str) -> None:
     shape, expected = tuple(shape), tuple(expected)
+    if shape == expected:
+        return
     known = [(a, b) for a, b in zip(shape, expected) if a is not None and b is not None]
     if len(shape) != len(expected) or any(a != b for a, b in known):
         raise ValueError(f"`{name}` must have shape {expected}: {meaning}. Received: {shape}.")

@@ -1,6 +1,7 @@
 """Finds the chains of steps in a graph that one op can compute, in time linear in the graph."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import keras
@@ -53,7 +54,7 @@ class ConvolutionChain:
     def parts(self) -> list[NormChain | Step]:
         return [part for part in (self.before, self.padding, self.convolution, self.after) if part]
 
-    @property
+    @functools.cached_property
     def steps(self) -> list[Step]:
         return [
             step
@@ -256,7 +257,7 @@ def why_separate(operation: object, beside: keras.Layer) -> str | None:
     """Why an operation has to be called by itself, whatever it computes."""
     if getattr(operation, "activity_regularizer", None):
         return "an activity regularizer must see its own output"
-    if getattr(operation, "compute_dtype", beside.compute_dtype) != beside.compute_dtype:
+    if isinstance(operation, keras.Layer) and operation.compute_dtype != beside.compute_dtype:
         return "it computes in another dtype"
     if internals.is_rematerialized(operation) and operation is not beside:
         return "it is rematerialized"

@@ -6,10 +6,11 @@ import keras
 from keras import tree
 
 from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.activations import LINEAR
-from keras_fusednorm.rewrites import computing, hooks, kinds, matcher
+from keras_fusednorm.rewrites import computing, gates, hooks, kinds, matcher
 from keras_fusednorm.rewrites.graph import Graph, Step
 from keras_fusednorm.rewrites.matcher import Chain, ConvolutionChain, NormChain
 from keras_fusednorm.rewrites.survey import Survey
@@ -23,6 +24,7 @@ class Schedule:
         self.chains = matcher.Matcher(graph, survey, in_place=True).chains()
         members = {id(step): c for c in self.chains if len(c.steps) > 1 for step in c.steps}
         self.entries = [(step, members.get(id(step))) for step in graph.steps]
+        self.in_gates = {id(step) for step in gates.steps(graph)}
 
 
 class Run:
@@ -38,7 +40,8 @@ class Run:
         self._values.update(zip(map(id, tree.flatten(graph.inputs)), tree.flatten(inputs)))
         for step, chain in schedule.entries:
             if chain is None:
-                self._call(step)
+                if id(step) not in schedule.in_gates or not self._gate(step):
+                    self._call(step)
                 continue
             self._training[id(step)] = internals.training_flag_of(step.node, self._wrap)
             # A sum may have other readers, so its chain cannot wait for the norm's turn.
@@ -79,7 +82,7 @@ class Run:
         )
         x, *others = tensors = [self._values[id(tensor)] for tensor in addends]
         training = self._training[id(first)]
-        if not self._is_plain(chain, layer, tensors) or not computing.engine_for(
+        if not self._is_plain(chain.steps, layer, tensors) or not computing.engine_for(
             self._engine, layer, x, training
         ):
             return False
@@ -97,7 +100,7 @@ class Run:
 
     def _convolve(self, chain: ConvolutionChain) -> bool:
         layer, x = chain.convolution.operation, self._values[id(chain.steps[0].inputs[0])]
-        if not self._is_plain(chain, layer, [x]):
+        if not self._is_plain(chain.steps, layer, [x]):
             return False
         before, after = self._side(chain.before), self._side(chain.after)
         norms = [side.norm for side in (before, after) if side.norm is not None]
@@ -112,6 +115,17 @@ class Run:
         self._values[id(chain.steps[-1].outputs[0])] = y
         return True
 
+    def _gate(self, step: Step) -> bool:
+        inputs = [self._values[id(tensor)] for tensor in step.inputs]
+        if not engines.covers(self._engine, "gate") or not self._is_plain([step], step.operation, inputs):
+            return False
+        training = internals.training_flag_of(step.node, self._wrap) is True
+        request = engines.request_for("gate", inputs[0], training=training, derived=False)
+        engine = engines.select(self._engine, request)
+        results = None if engine is engines.PLAIN else gates.compute(engine, step, inputs)
+        self._values.update(results or {})
+        return results is not None
+
     def _side(self, part: NormChain | Step | None) -> computing.Side:
         if part is None:
             return computing.Side()
@@ -121,9 +135,9 @@ class Run:
         return computing.Side(part.norm.operation, self._training[id(part.norm)], activation)
 
     @staticmethod
-    def _is_plain(chain: Chain, main: keras.Layer, inputs: list[Tensor]) -> bool:
+    def _is_plain(steps: list[Step], main: keras.Layer, inputs: list[Tensor]) -> bool:
         """Whether calling these layers would do nothing but compute, given what they are now."""
-        for step in chain.steps:
+        for step in steps:
             operation = step.operation
             if matcher.why_separate(operation, main) or internals.is_rematerialized(operation):
                 return False

@@ -160,8 +160,6 @@ class TensorFlow(Backend):
         return isinstance(value, tf.Tensor)
 
     def as_tensor(self, value: Any) -> Tensor:
-        if isinstance(value, tf.Tensor):
-            return value
         if isinstance(value, tf.IndexedSlices):
             return tf.convert_to_tensor(value)
         if hasattr(value, "read_value"):

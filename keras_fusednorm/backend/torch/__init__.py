@@ -26,7 +26,7 @@ class Torch(Backend):
             x = keras.ops.zeros(())
         exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
         # Keras infers shapes on meta tensors, which have no memory.
-        plain = exporting or x.is_meta or not autodiff.is_ordinary(x)
+        plain = exporting or x.is_meta or not autodiff.are_ordinary(x)
         return Site(on_gpu=not x.is_cpu, plain=plain)
 
     def why_no_gradients(self) -> str | None:
@@ -59,10 +59,11 @@ class Torch(Backend):
     def sum_over_replicas(self, values: Tensor) -> Tensor:
         return values if values.is_meta else autodiff.SumOverReplicas.apply(values)
 
-    def as_tensor(self, value: Any) -> Tensor:
-        if isinstance(value, torch.Tensor):
-            return value
-        return keras.ops.convert_to_tensor(value)
+    def is_dense(self, value: Any) -> bool:
+        return isinstance(value, torch.Tensor)
+
+    def dtype_name(self, dtype: Any) -> str:
+        return "float32" if dtype is torch.float32 else super().dtype_name(dtype)
 
     def real(self, x: Tensor) -> Any:
         return torch.float64 if x.dtype == torch.float64 else torch.float32

@@ -36,23 +36,27 @@ def call(
 def _run(
     name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
 ) -> Tensors:
-    if strays := [key for key, tensor in inputs.items() if not tensor.is_cpu]:
-        raise ValueError(
-            f"The input is on the CPU, but `{strays[0]}` is on {inputs[strays[0]].device}. "
-            "Move them to one device."
-        )
-    given = [tensor.resolve_neg().contiguous() for tensor in inputs.values()]
-    results = [torch.empty(shape, dtype=dtype, device="cpu") for shape, dtype in outputs.values()]
-    words: list[int] = []
-    for tensor in (*given, *results):
-        words += (tensor.data_ptr(), _CODES.get(tensor.dtype, len(_CODES)), tensor.dim())
-        words += tensor.shape
+    given, results, words = [], {}, []
+    for key, tensor in inputs.items():
+        if not tensor.is_cpu:
+            raise ValueError(
+                f"The input is on the CPU, but `{key}` is on {tensor.device}. "
+                "Move them to one device."
+            )
+        if not tensor.is_contiguous() or tensor.is_neg():
+            tensor = tensor.resolve_neg().contiguous()
+        given.append(tensor)
+        shape = tensor.shape
+        words += (tensor.data_ptr(), _CODES.get(tensor.dtype, len(_CODES)), len(shape), *shape)
+    for key, (shape, dtype) in outputs.items():
+        results[key] = tensor = given[0].new_empty(shape, dtype=dtype)
+        words += (tensor.data_ptr(), _CODES[dtype], len(shape), *shape)
     signature = library.signature(name, inputs, outputs, settings, threads())
     if problem := library.get().functions.fusednorm_run(
         signature.encode(), struct.pack(f"{len(words)}q", *words), len(given), len(results)
     ):
         raise ValueError(problem.decode())
-    return dict(zip(outputs, results))
+    return results
 
 
 @torch.library.custom_op("fusednorm::kernel", mutates_args=(), device_types="cpu")
