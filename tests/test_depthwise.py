@@ -20,7 +20,7 @@ from tests.helpers import (
     wide,
     with_gradients,
 )
-from tests.models import assert_accelerates, step_of
+from tests.models import assert_accelerates, functional, step_of
 
 
 def check(engine, shape, size, strides, dilations, padding, multiplier=1, dtype="float32"):
@@ -305,3 +305,38 @@ def test_what_the_kernel_does_not_cover_runs_as_stock(ran):
         ("stock", True)
     ]
     assert_same([actual], [kf.accelerate(model, enabled=False)(x)])
+
+
+def squeeze_and_excite(x, spelling):
+    rank, channels = len(x.shape) - 2, x.shape[-1]
+    pool, convolution = (getattr(layers, f"{n}{rank}D") for n in ("GlobalAveragePooling", "Conv"))
+    x = convolution(channels, 1)(x)
+    if spelling == "efficientnet":
+        scale = layers.Reshape((*[1] * rank, channels))(pool()(x))
+        scale = convolution(channels, 1, activation="sigmoid")(convolution(2, 1, activation="swish")(scale))
+        return [layers.Multiply()([x, scale]), x]
+    scale = layers.ReLU()(convolution(2, 1, use_bias=False)(pool(keepdims=True)(x)))
+    return layers.ReLU(6.0)(convolution(channels, 1)(scale) + 3.0) * (1 / 6) * x
+
+
+@pytest.mark.parametrize("spelling", ["efficientnet", "mobilenet"])
+@pytest.mark.parametrize("shape", [(3, 5, 4, 19), (2, 1, 3, 1100), (3, 300, 3)])
+@pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
+@pytest.mark.matrix
+def test_squeeze_and_excite(own_engine, run, ran, spelling, shape, policy):
+    keras.config.set_dtype_policy(policy)
+    model = functional(lambda x: squeeze_and_excite(x, spelling), (None, *shape[2:]))
+    for weight in model.weights:  # Wide layers would saturate.
+        weight.assign(weight * min(1, 4 / shape[-1]))
+    tolerance = 1e-4 if policy == "float32" else 6e-2
+    assert_accelerates(model, normal(shape), run=run, engine=own_engine, tolerance=tolerance)
+    assert [op for _, op in ran] == ["gate"] * 2
+
+
+def test_a_gate_leaves_a_mask_to_the_stock_layers(ran):
+    def body(x):
+        x = layers.Masking()(x)
+        return layers.Multiply()([x, layers.GlobalAveragePooling1D(keepdims=True)(x)])
+
+    assert_accelerates(functional(body, (3, 2)), tensor([[[1, 2], [3, 5], [0, 0]]]))
+    assert not ran

@@ -187,7 +187,8 @@ inline bool worth_streaming(const void* to, Index bytes, std::initializer_list<c
 
 // Writes a vector of an output. `lead` is how far ahead the pass will be when memory can answer.
 template <class T, class Lanes>
-FUSEDNORM_INLINE inline void emit(T* to, Vec<T> v, Lanes lanes, Index lead, bool stream) {
+FUSEDNORM_INLINE inline void emit(T* to, Vec<T> v, Lanes lanes, Index lead,
+                                  [[maybe_unused]] bool stream) {
 #if FUSEDNORM_VECTOR_BYTES >= 32
   if constexpr (std::is_same_v<T, float> && std::is_same_v<Lanes, Full>) {
     if (stream && reinterpret_cast<std::uintptr_t>(to) % kVectorBytes == 0) {

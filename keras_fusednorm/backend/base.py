@@ -98,6 +98,10 @@ class Backend:
         """The same tensor. On a CPU, XLA would else work it out again in each loop that reads it."""
         return tensor
 
+    def xla_row(self) -> int:
+        """XLA's loops are slow on rows much narrower than this."""
+        return 1
+
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         """Along the last axis."""
         return x + bias

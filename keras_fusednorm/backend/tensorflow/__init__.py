@@ -97,6 +97,9 @@ class TensorFlow(Backend):
         useful = tracing.xla_barrier and not tracing.on_gpu()
         return tracing.xla_barrier(tensor)[0] if useful else tensor
 
+    def xla_row(self) -> int:
+        return 1 if tracing.on_gpu() else 256
+
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         return tf.nn.bias_add(x, bias) if x.shape.rank > 1 else x + bias  # Faster than a broadcast.
 

@@ -32,8 +32,6 @@ from keras_fusednorm.ops.norm import moments
 if TYPE_CHECKING:
     from keras_fusednorm.ops.norm.op import Norm
 
-_MIN_ROW = 256  # XLA's CPU loops are slow on rows much narrower than this.
-
 
 def forward(norm: "Norm", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     view = View(norm, tensors["x"], style)
@@ -115,7 +113,7 @@ class View:
             before, after = self._sizes[len(self._lead) : norm.axis], self._sizes[norm.axis + 1 :]
             if not after:  # This many narrow rows are laid end to end.
                 known = math.prod(size for size in before if isinstance(size, int)) or 1
-                self._fold = math.gcd(known, 1 << (_MIN_ROW // self.channels // 2).bit_length())
+                self._fold = math.gcd(known, 1 << (backend.xla_row() // self.channels // 2).bit_length())
             rows, tail = math.prod(before) // self._fold, [math.prod(after)] if after else []
             self._shape = [*self._lead, rows, self._fold * self.channels, *tail]
             self._axis = len(self._lead) + 1
