@@ -18,7 +18,7 @@ _set_global = private(_STATE, "set_global_attribute", "A packed layer")
 _walk_saveable = private(
     "keras.src.saving.saving_lib", "_walk_saveable", "Matching a file's layers"
 )
-_snake_case = private("keras.src.utils.naming", "to_snake_case", "Matching a file's layers")
+snake_case = private("keras.src.utils.naming", "to_snake_case", "Matching a file's layers")
 # JAX's tensors take no attributes, so Keras keeps their masks elsewhere.
 mask_of = private("keras.src.backend.common.masking", "get_keras_mask", "A mask beside a second input")
 set_mask = private("keras.src.backend.common.masking", "set_keras_mask", "A mask in a chain of layers")
@@ -37,6 +37,18 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
     """A layer's weights without its sublayers', in the order of a `.weights.h5` file."""
     return [*layer._trainable_variables, *layer._non_trainable_variables]
+
+
+def attribute_names(layer: keras.Layer) -> dict[int, str]:
+    """By `id`, what a layer's code calls its sublayers and variables: "norm", or "blocks.0"."""
+    names: dict[int, str] = {}
+    for name, value in _attributes(layer).items():
+        if isinstance(value, keras.Layer | keras.Variable):
+            names.setdefault(id(value), name.lstrip("_"))
+        elif isinstance(value, list | tuple | dict) and not name.startswith("_"):
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                names.setdefault(id(item), f"{name}.{key}")
+    return names
 
 
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
@@ -173,6 +185,15 @@ def training_flag_of(node: Any, wrap: Any) -> Any:
 
     probe._call_context_args = {"training"}  # type: ignore[attr-defined]
     return wrap(probe)(**{k: v for k, v in node.arguments.kwargs.items() if k == "training"})
+
+
+def first_input(layer: keras.Layer) -> Any:
+    """The symbolic tensor that a layer was last called on, or None if it is in no graph."""
+    return layer._inbound_nodes[-1].input_tensors[0] if layer._inbound_nodes else None
+
+
+def maker_of(tensor: Any) -> Any:
+    return None if tensor is None else tensor._keras_history.operation
 
 
 def functional_of(model: keras.Sequential) -> keras.Model | None:
@@ -334,19 +355,22 @@ def h5_paths(root: keras.Layer) -> dict[int, str]:
     """The path of `id(layer)` in a `.weights.h5` file of `root`, for each layer under it."""
     paths: dict[int, str] = {}
 
-    def visit(layer: keras.Layer, path: str) -> None:
-        if id(layer) in paths:
+    def visit(holder: Any, path: str) -> None:
+        if id(holder) in paths:
             return
-        paths[id(layer)] = path.lstrip("/")
-        for attribute, child in saved_children(layer):
-            if isinstance(child, keras.Layer):
-                visit(child, f"{path}/{attribute}")
-                continue
+        if isinstance(holder, keras.Layer):
+            paths[id(holder)] = path.lstrip("/")
+            for attribute, child in _walk_saveable(holder):
+                if attribute != "_functional":
+                    visit(child, f"{path}/{attribute}")
+        elif isinstance(holder, list | tuple | dict):
             seen: collections.Counter[str] = collections.Counter()
-            for item in child:
-                name = _snake_case(type(item).__name__)
-                visit(item, f"{path}/{attribute}/{name}{f'_{seen[name]}' if seen[name] else ''}")
-                seen[name] += 1
+            for item in holder.values() if isinstance(holder, dict) else holder:
+                if isinstance(item, keras.Layer | list | tuple | dict):
+                    nested = not isinstance(item, keras.Layer)
+                    name = "container" if nested else snake_case(type(item).__name__)
+                    visit(item, f"{path}/{name}{f'_{seen[name]}' if seen[name] else ''}")
+                    seen[name] += 1
 
     visit(root, "")
     return paths

@@ -11,6 +11,10 @@ class CheckpointError(ValueError):
     """A file is unreadable, or does not fit the model. Nothing was changed."""
 
 
+class LoadWarning(UserWarning):
+    """Weights were loaded, but on a guess, or into a model that may compute something else."""
+
+
 class OptimizerStateWarning(UserWarning):
     """A file holds optimizer state that could not be carried over."""
 

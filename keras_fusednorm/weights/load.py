@@ -3,16 +3,20 @@
 import dataclasses
 import os
 import warnings
+from collections.abc import Mapping
+from typing import Any
 
 import keras
 import numpy as np
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend import backend
-from keras_fusednorm.errors import CheckpointError, OptimizerStateWarning
+from keras_fusednorm.errors import CheckpointError, LoadWarning, OptimizerStateWarning
 from keras_fusednorm.ops.arguments import check_number
-from keras_fusednorm.weights import matching, optimizer_state, readers, targets
+from keras_fusednorm.weights import caveats, matching, optimizer_state, pytorch, readers, targets
 from keras_fusednorm.weights.contents import Contents, Stored
+from keras_fusednorm.weights.lookalikes import Chooser
+from keras_fusednorm.weights.pairing import Pair
 from keras_fusednorm.weights.targets import Target, Weight
 
 
@@ -21,12 +25,14 @@ class LoadReport:
     """What `load_weights` did. Print it for a summary.
 
     Attributes:
-        format: The file's format, such as "tf1-name" or "keras2-h5".
+        format: The file's format, such as "tf1-name", "keras2-h5" or "pytorch".
         loaded: For each weight that was set, the keys in the file that it came from.
         converted: For each layer whose values were rearranged, how.
         left_over: The keys in the file that were not used.
         missing: The model's weights that were not set. Empty unless `strict=False`.
         optimizer: What became of the optimizer's state; empty if the file has none.
+        guesses: Each choice that neither names nor the format settled. Check them.
+        warnings: How the model may differ from the saved one, though its weights are right.
     """
 
     format: str
@@ -35,6 +41,8 @@ class LoadReport:
     left_over: list[str]
     missing: list[str]
     optimizer: str
+    guesses: list[str] = dataclasses.field(default_factory=list)
+    warnings: list[str] = dataclasses.field(default_factory=list)
 
     def __repr__(self) -> str:
         lines = [f"Loaded {len(self.loaded)} weights from a {self.format} file."]
@@ -43,6 +51,8 @@ class LoadReport:
             "Converted": [f"{label}: {how}" for label, how in self.converted.items()],
             "Not set in the model": self.missing,
             "Left over in the file": self.left_over,
+            "A guess": self.guesses,
+            "Warnings": self.warnings,
         }
         for title, items in sections.items():
             if items:
@@ -54,82 +64,106 @@ class LoadReport:
 
 def load_weights(
     model: keras.Layer,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | Mapping[str, Any],
     scope: str | None = None,
     forget_bias: float | None = None,
     strict: bool = True,
     *,
     optimizer: keras.Optimizer | None = None,
+    names: matching.Renaming | None = None,
 ) -> LoadReport:
-    """Loads a TensorFlow 1, Keras 2 or Keras 3 file, whose format it works out by itself.
+    """Loads weights from TensorFlow, any Keras or PyTorch. It works out the format by itself.
 
     Everything is read and checked before anything is set, so after an error the model is as it
-    was. No code from the file is run.
+    was. No code from the file is run. A guess, or a setting that differs from the file's, is in
+    the report and raises a `LoadWarning`.
 
     Args:
         model: A built model, or a single layer.
-        path: A checkpoint prefix, any of its files, or its folder; a SavedModel; or a `.h5`,
-            `.weights.h5` or `.keras` file.
+        path: A checkpoint prefix, any of its files, or its folder; a SavedModel; a `.h5`,
+            `.weights.h5` or `.keras` file; a `torch.save` or safetensors file; or a state dict.
         scope: The part of the file to load: a variable scope, the keyword given to
-            `tf.train.Checkpoint`, or a layer's name. Needed only if several parts fit.
+            `tf.train.Checkpoint`, or a layer's or module's name. Needed only if several parts fit.
         forget_bias: What a TF1 LSTM cell added to its forget gate. None takes the default of the
             cell that the file names.
         strict: Whether it is an error if a layer of the model finds no weights, or if the file's
             model is deeper than this one. If false, the report lists them.
         optimizer: Gets the file's optimizer state. By default, the one the model is compiled with.
+        names: The file's names of layers, or of models around them, each with its name in `model`.
+            A stack of recurrent layers may have a list. `a.b` and `a/b` match `a_b` without this.
+
+    Returns:
+        What was loaded, converted, guessed and left over.
 
     Raises:
         FileNotFoundError: If there is no checkpoint at `path`.
         CheckpointError: If the file is damaged, or does not fit the model in exactly one way.
     """
-    if not isinstance(model, keras.Layer):
-        raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}.")
     if forget_bias is not None:
         forget_bias = check_number("forget_bias", forget_bias)
-    layers = targets.targets_of(model)
-    if not layers:
-        raise ValueError(f"{model.name!r} has no weights yet. Build it, or call it, first.")
-    if optimizer is None:
-        optimizer = getattr(model, "optimizer", None)
-
+    if names is not None and not isinstance(names, Mapping):
+        raise TypeError(f"`names` must map the file's names to the model's. Received: {names!r}.")
     with readers.open_contents(path, forget_bias) as contents:
-        if contents.format == "keras3-savedmodel":
-            raise NotImplementedError(
-                f"{path} is an export for inference, which does not say whose each weight is. Open "
-                "it with `tf.saved_model.load`, or save the model as .keras or .weights.h5."
-            )
-        pairs = matching.match(contents, layers, scope, strict)
-        sources = {w: s for pair in pairs for w, s in (matching.pair_weights(*pair) or {}).items()}
-        values = {weight: _read(stored, weight) for weight, stored in sources.items()}
-        state, state_keys, outcome = _optimizer_state(contents, model, optimizer, layers, sources)
+        layers = targets.built_targets(model, as_saved=contents.format == "keras3-h5")
+        automatic = targets.automatic_names(model)
+        if contents.format == "pytorch":
+            layers = list(pytorch.as_modules(layers))
+            # PyTorch makes up no names: a module `dense` is called so on purpose, unless it came
+            # from Keras along with a `dense_1`.
+            stems = (name.rpartition("_") for saved in contents.layers for name in saved.names)
+            automatic &= {stem for stem, _, number in stems if number.isdigit()}
+        pairs = matching.match(contents, layers, scope, names or {}, Chooser(automatic, partial=not strict))
+        return fill(model, layers, contents, pairs, optimizer or getattr(model, "optimizer", None))
+
+
+def fill(
+    model: keras.Layer,
+    layers: list[Target],
+    contents: Contents,
+    pairs: list[Pair],
+    optimizer: keras.Optimizer | None,
+) -> LoadReport:
+    """Reads the values, warns, and only then sets them."""
+    sources = {weight: stored for pair in pairs for weight, stored in pair.sources.items()}
+    values = {weight: _read(stored, weight) for weight, stored in sources.items()}
+    state, state_keys, outcome = _optimizer_state(contents, model, optimizer, layers, pairs)
+    used = {key for stored in sources.values() for key in stored.keys} | state_keys
+    report = LoadReport(
+        contents.format,
+        loaded={weight.label: stored.keys for weight, stored in sources.items()},
+        converted={p.target.label: "; ".join(p.conversions) for p in pairs if p.conversions},
+        left_over=[key for key in contents.keys if key not in used],
+        missing=[w.label for layer in layers for w in layer.weights.values() if w not in sources],
+        optimizer=outcome,
+        guesses=[*contents.notes, *dict.fromkeys(pair.guess for pair in pairs if pair.guess)],
+        warnings=caveats.of(model, pairs),
+    )
 
     if optimizer is not None and outcome and not state:
         message = f"The optimizer starts afresh: the file's state was {outcome}."
-        warnings.warn(message, OptimizerStateWarning, stacklevel=2)
+        warnings.warn(message, OptimizerStateWarning, stacklevel=3)
+    if doubts := [*(f"A guess: {guess}" for guess in report.guesses), *report.warnings]:
+        warnings.warn("\n".join(doubts), LoadWarning, stacklevel=3)
     targets.assign(values)
     for variable, value in state:
         variable.assign(value)
     _finalize(model)
-
-    used = {key for stored in sources.values() for key in stored.keys} | state_keys
-    return LoadReport(
-        contents.format,
-        loaded={weight.label: stored.keys for weight, stored in sources.items()},
-        converted={target.label: saved.conversion for target, saved in pairs if saved.conversion},
-        left_over=[key for key in contents.keys if key not in used],
-        missing=[w.label for layer in layers for w in layer.weights.values() if w not in sources],
-        optimizer=outcome,
-    )
+    return report
 
 
 def _read(stored: Stored, weight: Weight) -> np.ndarray:
     value = np.asarray(stored.read())
-    with np.errstate(over="ignore"):
-        cast = value.astype(weight.variable.dtype)
+    if (value.dtype.name in ("int8", "uint8")) != (weight.dtype in ("int8", "uint8")):
+        raise CheckpointError(
+            f"{stored.keys[0]!r} is {value.dtype}, and {weight.label} is {weight.dtype}. Quantize "
+            "the model before loading only if it was saved quantized."
+        )
+    with np.errstate(over="ignore", invalid="ignore"):
+        cast = value.astype(weight.dtype)
     if value.dtype.kind == "f" and np.isfinite(cast).sum() < np.isfinite(value).sum():
         raise CheckpointError(
             f"{stored.keys[0]!r} has values too large for {weight.label}, which is "
-            f"{weight.variable.dtype}. Build the model with wider variables."
+            f"{weight.dtype}. Build the model with wider variables."
         )
     return cast
 
@@ -139,7 +173,7 @@ def _optimizer_state(
     model: keras.Layer,
     optimizer: keras.Optimizer | None,
     layers: list[Target],
-    sources: dict[Weight, Stored],
+    pairs: list[Pair],
 ) -> tuple[list[tuple[keras.Variable, np.ndarray]], set[str], str]:
     """The values to assign, the keys that they came from, and a word for the report."""
     if contents.has_old_optimizer:
@@ -148,8 +182,14 @@ def _optimizer_state(
         return [], set(), ""
     if optimizer is None:
         return [], set(), "not carried, since the model has no optimizer"
-    if len(sources) < sum(len(layer.weights) for layer in layers):
+    if len(pairs) < len(layers):
         return [], set(), "not carried, since only part of the model was loaded"
+    places = {target.h5_path for target in layers}
+    if any(p.saved.path != p.target.h5_path and p.saved.path in places for p in pairs) and (
+        {pair.saved.path for pair in pairs} == places
+    ):  # An HDF5 file lists its slots in the order of its own model's layers.
+        return [], set(), "not carried, since layers have changed places"
+    sources = {weight: stored for pair in pairs for weight, stored in pair.sources.items()}
     for saved in contents.optimizers:
         if not optimizer.built:
             with backend.beside(model.weights[0]):

@@ -4,7 +4,9 @@ A slot has the shape of the variable that it belongs to, so it is cut up and put
 same layout as the weights.
 """
 
+import collections
 import dataclasses
+import itertools
 import math
 import re
 from collections.abc import Mapping
@@ -14,7 +16,7 @@ import numpy as np
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.packing.layout import Layout, batch_norm_fields
-from keras_fusednorm.weights.contents import SavedOptimizer, Shape, Stored, without_numbers
+from keras_fusednorm.weights.contents import SavedOptimizer, Shape, Stored, grouped, without_numbers
 from keras_fusednorm.weights.targets import Target, Weight, cudnn_layout
 
 # What one of an optimizer's variables is: a slot's name and the index of the variable that it
@@ -45,10 +47,12 @@ def translate(
             return [stored.read() for stored in saved.variables]
         raise CannotCarry(f"{type(optimizer).__name__}'s slots do not have their variables' shapes")
 
-    by_variable = [
-        [w for t in targets for w in t.weights.values() if w.variable is v] for v in variables
-    ]
+    held = grouped((w for t in targets for w in t.weights.values()), lambda w: id(w.variable))
+    # Two layers that share a variable both save it.
+    by_variable = [held.get(id(v), [])[: None if hasattr(v, "buffer_layout") else 1] for v in variables]
     if not all(by_variable):
+        if id(None) in held and shapes == [stored.shape for stored in saved.variables]:
+            return [stored.read() for stored in saved.variables]  # For LoRA's factors, say.
         raise CannotCarry("the optimizer also trains variables outside the model")
     state = _canonical_state(
         saved, optimizer, targets, [w for ws in by_variable for w in ws], sources
@@ -59,7 +63,7 @@ def translate(
         if index is None:
             value = state[slot, ""]
         elif layout := getattr(variables[index], "buffer_layout", None):
-            parts = {w.canonical_name: state[slot, w.label] for w in by_variable[index]}
+            parts = {w.key: state[slot, w.label] for w in by_variable[index]}
             value = layout.pack(parts, variable.dtype)
         else:
             value = state[slot, by_variable[index][0].label]
@@ -110,19 +114,23 @@ def _explain_variables(
     """For each variable that the file's optimizer trained: its label, or a buffer's layout."""
     by_keys = {sources[weight].keys: weight for weight in weights if weight in sources}
     known = [by_keys.get(stored.keys) for stored in saved.trained or ()] or [None] * len(shapes)
-    pending = [weight for weight in weights if weight not in known]
+    placed = set(known)
+    pending = collections.deque(weight for weight in weights if weight not in placed)
     meanings: list[str | Layout] = []
     for shape, weight in zip(shapes, known):
         if weight is None and pending and pending[0].shape == shape:
-            weight = pending.pop(0)
+            weight = pending.popleft()
         if weight is not None and weight.shape == shape:
             meanings.append(weight.label)
             continue
         layout = _buffer_from(pending[0], math.prod(shape), targets) if pending else None
-        if len(shape) != 1 or layout is None or layout.shapes.keys() - {w.label for w in pending}:
+        if len(shape) != 1 or layout is None or layout.shapes.keys() != {
+            weight.label for weight in itertools.islice(pending, len(layout.shapes))
+        }:
             raise CannotCarry(f"it trained a variable of shape {shape} that the model lacks")
         meanings.append(layout)
-        pending = [weight for weight in pending if weight.label not in layout.shapes]
+        for _ in layout.shapes:
+            pending.popleft()
     if pending:
         raise CannotCarry(f"it did not train {pending[0].label}")
     return meanings
@@ -133,7 +141,7 @@ def _buffer_from(first: Weight, size: int, targets: list[Target]) -> Layout | No
     own = getattr(first.variable, "buffer_layout", None)
     if own and own.size == size:
         inside = [w for t in targets for w in t.weights.values() if w.variable is first.variable]
-        labels = {weight.canonical_name: weight.label for weight in inside}
+        labels = {weight.key: weight.label for weight in inside}
         return Layout(dataclasses.replace(field, name=labels[field.name]) for field in own.fields)
     start = next(i for i, target in enumerate(targets) if first in target.weights.values())
     weights = targets[start].weights
@@ -150,14 +158,14 @@ def _roles(optimizer: keras.Optimizer, count: int) -> list[Role]:
         probe.build(
             [keras.Variable(np.zeros(1, "float32"), name=f"probe{i}x") for i in range(count)]
         )
-    roles: list[Role] = []
+    roles: dict[Role, None] = {}
     for variable in probe.variables:
         match = re.search(r"probe(\d+)x_(.+)", variable.name)
         name, index = (match[2], int(match[1])) if match else ("scalar", None)
         while (name, index) in roles:  # Tells them apart by their order.
             name += "'"
-        roles.append((name, index))
-    return roles
+        roles[name, index] = None
+    return list(roles)
 
 
 def _check_kind(saved: SavedOptimizer, optimizer: keras.Optimizer) -> None:

@@ -1,8 +1,11 @@
 """A model as a list of layers with canonical weights, whether they are stock, fused or packed."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -12,16 +15,28 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.packing.layout import GATES, Layout, cudnn_rnn_fields
 from keras_fusednorm.packing.saveable import SaveableLayer
 from keras_fusednorm.packing.twin import StandIn
-from keras_fusednorm.weights.contents import Shape, describe, leaf, parent
+from keras_fusednorm.weights.contents import Names, Shape, describe, grouped, leaf, listed, parent, split
+
+_Weights = dict[str, "Weight"]
+_OTHER_AUTOMATIC_NAMES = frozenset({
+    "model", "functional", "sequential", "cu_dnnlstm", "cu_dnngru", "batchnormalization",
+    "convolution1d", "convolution2d", "convolution3d", "simplernn", "timedistributed",
+})  # fmt: skip
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Weight:
     label: str  # Unique in its model.
     shape: Shape
-    variable: keras.Variable  # For a packed weight, the buffer that it lies in.
-    packed: SaveableLayer | None = None
-    canonical_name: str = ""
+    dtype: str
+    variable: keras.Variable | None  # For a packed weight, the buffer that it lies in.
+    keeper: keras.Layer | None = None  # The layer that sets it, if it is not simply assigned,
+    key: str = ""  # and what that layer calls it.
+    attribute: str = ""
+
+    def value(self) -> np.ndarray:
+        assert self.variable is not None
+        return self.keeper.canonical_weights()[self.key] if self.keeper else self.variable.numpy()
 
 
 @dataclasses.dataclass(eq=False)
@@ -29,71 +44,143 @@ class Target:
     """One layer that owns weights, or one cell of a recurrent layer."""
 
     label: str
-    name: str  # The name that a user gave it, or the recurrent layer around it.
-    h5_path: str | None
+    layer: keras.Layer
     weights: dict[str, Weight]
+    h5_path: str | None
+    names: Names  # A cell goes by the name of the recurrent layer around it.
+    attributes: Names  # One for each name. Empty where a graph holds the layer.
     backward: bool
+
+    @property
+    def name(self) -> str:
+        return self.names[-1]
 
     @property
     def recurrent(self) -> bool:
         return "recurrent_kernel" in self.weights
 
+    @property
+    def frozen(self) -> bool:
+        return not any(w.variable is not None and w.variable.trainable for w in self.weights.values())
+
+    def spelled(self, automatic: frozenset[str]) -> Names:
+        """Its names, with an attribute in place of each that Keras made up."""
+        pairs = zip(self.names, self.attributes)
+        return tuple(held if held and is_automatic(name, automatic) else name for name, held in pairs)
+
     def describe(self) -> str:
-        return describe(
-            {role: weight.shape for role, weight in self.weights.items()}, self.backward
-        )
+        return describe({role: w.shape for role, w in self.weights.items()}, self.backward)
 
 
-def targets_of(model: keras.Layer) -> list[Target]:
+def built_targets(model: keras.Layer, as_saved: bool = False) -> list[Target]:
+    if not isinstance(model, keras.Layer):
+        raise TypeError(f"`model` must be a Keras model or layer. Received: {model!r}.")
+    if not (found := targets_of(model, as_saved)):
+        raise ValueError(f"{model.name!r} has no weights yet. Build it, or call it, first.")
+    return found
+
+
+def finder(targets: list[Target]) -> Callable[[str | Sequence[str]], list[list[tuple[Target, int]]]]:
+    """Looks up one layer's name, or several: what lies under each, and how deep the name is."""
+    index = collections.defaultdict(list)
+    for target in targets:
+        for end in range(1, len(target.names) + 1):
+            chains = (target.names, target.attributes)
+            for key in {split("/".join(chain[start:end])) for chain in chains for start in range(end)}:
+                if key and (key[-1:] == split(target.names[end - 1])[-1:] or target.attributes[end - 1]):
+                    index[key].append((target, end))
+
+    def find(wanted: str | Sequence[str]) -> list[list[tuple[Target, int]]]:
+        found = []
+        for name in [wanted] if isinstance(wanted, str) else wanted:
+            if not (hits := index.get(split(name))):
+                raise ValueError(
+                    f"`names` leads to {name!r}, but the model has no such layer with weights. It "
+                    f"has: {listed(dict.fromkeys(repr('/'.join(t.names)) for t in targets))}."
+                )
+            outermost = min(depth for _, depth in hits)
+            found.append([hit for hit in hits if hit[1] == outermost])
+        return found
+
+    return find
+
+
+def targets_of(model: keras.Layer, as_saved: bool = False) -> list[Target]:
+    """With `as_saved`, each layer has the weights that it writes to a Keras 3 file."""
     paths, found, seen = internals.h5_paths(model), [], set()
     labels: collections.Counter[str] = collections.Counter()
 
-    def add(label: str, name: str, owner: keras.Layer, backward: bool, weights: list[Any]) -> None:
+    def add(label: str, layer: keras.Layer, owner: keras.Layer, weights: _Weights, *rest: Any) -> None:
         labels[label] += 1
         label += f" ({labels[label]})" if labels[label] > 1 else ""
-        by_role = {role: Weight(f"{label}/{role}", *rest) for role, *rest in weights}
-        found.append(Target(label, name, paths.get(id(owner)), by_role, backward))
+        weights = {r: dataclasses.replace(w, label=f"{label}/{r}") for r, w in weights.items()}
+        found.append(Target(label, layer, weights, paths.get(id(owner)), *rest))
 
-    def visit(layer: keras.Layer, label: str, name: str | None, backward: bool) -> None:
+    def visit(
+        layer: keras.Layer, label: str, names: Names, attributes: Names, backward: bool, inside: bool
+    ) -> None:
         if id(layer) in seen:
             return
         seen.add(id(layer))
+        held, place = internals.attribute_names(layer), (names or (layer.name,), attributes or ("",))
         if isinstance(layer, SaveableLayer) and layer.built:
-            for owner, names in _parts(layer):
-                path = parent(names[0])
-                weights = [
-                    (leaf(n), layer._shapes[n], _variable(layer, n), layer, n) for n in names
-                ]
+            for owner, keys in _parts(layer):
+                path, weights = parent(keys[0]), {leaf(key): _packed(layer, key) for key in keys}
                 reverse = "backward_layer" in path.split("/")
-                add(f"{label}/{path}".rstrip("/"), name or layer.name, owner, reverse, weights)
-        elif own := [w for w in internals.own_weights(layer) if id(w) not in seen]:
+                add(f"{label}/{path}".rstrip("/"), layer, owner, weights, *place, reverse)
+        elif own := [w for w in internals.own_weights(layer) if as_saved or id(w) not in seen]:
             seen.update(map(id, own))
-            roles = [w.name for w in own]
-            roles = roles if len(set(roles)) == len(roles) else [str(i) for i in range(len(own))]
-            plain = [(role, tuple(w.shape), w) for role, w in zip(roles, own)]
-            add(label, name or layer.name, layer, backward, plain)
+            weights = _as_saved(layer, held) if as_saved else _plain(own, held)
+            if weights:
+                add(label, layer, layer, weights, *place, backward)
         if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
-            name = name or layer.name
+            inside, (names, attributes) = True, place
         for child in internals.sublayers(layer):
-            reverse = backward or child is getattr(layer, "backward_layer", None)
             at_top = layer is model and isinstance(model, keras.Model)
-            visit(child, child.name if at_top else f"{label}/{child.name}", name, reverse)
+            visit(
+                child,
+                child.name if at_top else f"{label}/{child.name}",
+                names if inside else (*names, child.name),
+                attributes if inside else (*attributes, held.get(id(child), "")),
+                backward or child is getattr(layer, "backward_layer", None),
+                inside,
+            )
 
-    visit(model, model.name, None, False)
+    visit(model, model.name, (), (), False, False)
     return found
+
+
+def automatic_names(model: keras.Layer) -> frozenset[str]:
+    """The names that Keras numbers and hands out by itself, for this model's kinds and the stock."""
+    kinds, pending = {*filter(inspect.isclass, vars(keras.layers).values())}, [model]
+    while pending:
+        kinds.add(type(layer := pending.pop()))
+        pending += internals.sublayers(layer)
+    names = {name for kind in kinds for name in (kind.__name__, leaf(kind.__qualname__.replace(".", "/")))}
+    return frozenset(map(internals.snake_case, names)) | _OTHER_AUTOMATIC_NAMES
+
+
+def is_automatic(name: str, automatic: frozenset[str]) -> bool:
+    return re.sub(r"(_[0-9]+)+$", "", name) in automatic
 
 
 def assign(values: Mapping[Weight, np.ndarray]) -> None:
     """Sets weights whose values have been read and checked already."""
-    by_layer: dict[int, list[Weight]] = collections.defaultdict(list)
+    kept = grouped((weight for weight in values if weight.keeper), lambda weight: id(weight.keeper))
+    stores = [(ws[0].keeper, {w.key: values[w] for w in ws}) for ws in kept.values()]
+    with contextlib.ExitStack() as undo:  # A layer's own way to load may still refuse.
+        for layer, store in stores:
+            if layer is not None and not isinstance(layer, SaveableLayer):
+                for variable in layer.weights:
+                    undo.callback(variable.assign, np.array(variable.numpy()))
+                layer.load_own_variables(store)
+        undo.pop_all()
+    for layer, store in stores:
+        if isinstance(layer, SaveableLayer):
+            layer._assign_some(store)
     for weight, value in values.items():
-        if weight.packed is None:
+        if weight.keeper is None and weight.variable is not None:
             weight.variable.assign(value)
-        else:
-            by_layer[id(weight.packed)].append(weight)
-    for weights in by_layer.values():
-        assert weights[0].packed is not None
-        weights[0].packed._assign_some({w.canonical_name: values[w] for w in weights})
 
 
 def cudnn_layout(cells: Sequence[Target], size: int) -> tuple[Layout, Sequence[Target]] | None:
@@ -117,11 +204,42 @@ def cudnn_layout(cells: Sequence[Target], size: int) -> tuple[Layout, Sequence[T
             return None
         if layout.size == size and len(described) % directions == 0:
             return layout, cells[: index + 1]
+        if layout.size > size:
+            break
     return None
 
 
-def _variable(layer: SaveableLayer, name: str) -> keras.Variable:
-    return layer._unpacked.get(name, layer.buffer)
+def _plain(variables: Sequence[keras.Variable], held: Mapping[int, str]) -> _Weights:
+    roles = [
+        held.get(id(v), str(i)) if re.fullmatch(r"variable(_\d+)?", v.name) else v.name
+        for i, v in enumerate(variables)
+    ]
+    if len(set(roles)) < len(roles):
+        roles = [str(index) for index in range(len(roles))]
+    return {
+        role: Weight("", tuple(v.shape), v.dtype, v, attribute=held.get(id(v), ""))
+        for role, v in zip(roles, variables)
+    }
+
+
+def _as_saved(layer: keras.Layer, held: Mapping[int, str]) -> _Weights:
+    """A layer with LoRA, say, saves other values than its variables, and must load them itself."""
+    store: dict[str, Any] = {}
+    layer.save_own_variables(store)
+    if list(store) == [str(i) for i in range(len(store))] and sorted(map(id, store.values())) == sorted(
+        map(id, internals.own_weights(layer))
+    ):
+        return _plain(list(store.values()), held)
+    arrays = {k: v if hasattr(v, "dtype") else np.asarray(v) for k, v in store.items()}
+    return {
+        key: Weight("", tuple(v.shape), keras.backend.standardize_dtype(v.dtype), None, layer, key)
+        for key, v in arrays.items()
+    }
+
+
+def _packed(layer: SaveableLayer, key: str) -> Weight:
+    variable = layer._unpacked.get(key, layer.buffer)
+    return Weight("", layer._shapes[key], variable.dtype, variable, layer, key)
 
 
 def _parts(layer: SaveableLayer) -> list[tuple[keras.Layer, list[str]]]:

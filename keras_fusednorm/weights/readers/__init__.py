@@ -1,126 +1,63 @@
-"""Finds the checkpoint that a path means, tells its format, and hands it to a reader."""
+"""Tells a file's format by what is in it, and hands it to a reader."""
 
 import contextlib
 import json
 import os
-import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import h5py
 
 from keras_fusednorm.errors import CheckpointError
-from keras_fusednorm.weights.contents import Contents, natural_order
-from keras_fusednorm.weights.readers import hdf5, object_graph, tf1_names
-from keras_fusednorm.weights.readers.bundle import Bundle
+from keras_fusednorm.weights.contents import Contents
+from keras_fusednorm.weights.readers import hdf5, keras2, keras3, paths, state_dict
+from keras_fusednorm.weights.readers.damage import as_damage
 
-_PART_OF_BUNDLE = re.compile(r"\.(index|meta|data-\d+-of-\d+)$")
-_SINGLE_FILES = (".h5", ".hdf5", ".keras")
-_V1_TABLE_FOOTER = bytes.fromhex("57fb808b247547db")
+_EXPECTED = (
+    "Expected a TensorFlow checkpoint, a SavedModel, a .h5, .weights.h5 or .keras file, or one "
+    "from torch.save or safetensors"
+)
+_LEGACY_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # The magic number, as a pickle has it.
 
 
 @contextlib.contextmanager
 def open_contents(
-    path: str | os.PathLike[str], forget_bias: float | None = None
+    source: str | os.PathLike[str] | Mapping[str, Any], forget_bias: float | None = None
 ) -> Iterator[Contents]:
-    """The contents of a file of any supported format. Its values can be read inside the block."""
-    location = locate(path)
-    with contextlib.ExitStack() as stack:
-        if Path(f"{location}.index").is_file() or _ends_with(location, _V1_TABLE_FOOTER):
-            yield _read_bundle(location, forget_bias)
-            return
-        try:
-            contents = hdf5.read(_open_hdf5(location, stack))
-        except (OSError, KeyError, RuntimeError, zipfile.BadZipFile, json.JSONDecodeError) as error:
-            raise CheckpointError(
-                f"{location} is truncated, damaged, or not a checkpoint: {error}. Expected a "
-                "TensorFlow checkpoint, a SavedModel, or a .h5, .weights.h5 or .keras file."
-            ) from error
-        yield contents
+    """Its values can be read inside the block, where any `CheckpointError` gets the file's name."""
+    if isinstance(source, Mapping):
+        yield state_dict.read_mapping(source)
+        return
+    location = paths.locate(source)
+    try:
+        with contextlib.ExitStack() as stack:
+            with as_damage("The file is truncated, damaged, or not a checkpoint", _EXPECTED):
+                contents = _read(location, forget_bias, stack)
+            yield contents
+    except CheckpointError as error:
+        raise CheckpointError(f"{location}: {error}") from error.__cause__
 
 
-def locate(path: str | os.PathLike[str]) -> Path:
-    """The file, or the checkpoint prefix, that a path stands for."""
-    given = Path(path).expanduser()
-    if Path(f"{given}.index").is_file():
-        return given
-    if given.is_dir():
-        return _locate_in(given)
-    if not given.exists():
-        nearby = _checkpoints_in(given.parent) if given.parent.is_dir() else []
-        hint = f" Its folder has: {', '.join(p.name for p in nearby[:10])}." if nearby else ""
-        raise FileNotFoundError(f"No checkpoint at {given}, nor a {given.name}.index.{hint}")
-    if given.name in ("saved_model.pb", "keras_metadata.pb") or _latest_named_in(given):
-        return _locate_in(given.parent)
-    prefix = given.with_name(_PART_OF_BUNDLE.sub("", given.name))
-    if prefix != given and not Path(f"{prefix}.index").is_file() and not prefix.is_file():
-        raise CheckpointError(f"{given} is part of a checkpoint, but {prefix}.index is missing.")
-    return prefix
+def _read(location: Path, forget_bias: float | None, stack: contextlib.ExitStack) -> Contents:
+    if paths.is_tensorflows(location):
+        from keras_fusednorm.weights.readers import bundle  # The one reader that needs TensorFlow.
 
-
-def _locate_in(directory: Path) -> Path:
-    if (directory / "variables" / "variables.index").is_file():
-        return directory / "variables" / "variables"
-    if latest := _latest_named_in(directory / "checkpoint"):
-        # The state file may hold an absolute path from the machine that wrote it.
-        for prefix in (directory / Path(latest).name, directory / latest):
-            if Path(f"{prefix}.index").is_file():
-                return prefix
-    found = _checkpoints_in(directory)
-    if len(found) == 1:
-        return found[0]
-    if not found:
-        raise FileNotFoundError(f"The folder {directory} holds no checkpoint.")
-    raise CheckpointError(
-        f"The folder {directory} holds several checkpoints, and no `checkpoint` file that names "
-        f"the latest. Pass one of: {', '.join(prefix.name for prefix in found)}."
-    )
-
-
-def _checkpoints_in(directory: Path) -> list[Path]:
-    files = sorted(directory.iterdir(), key=lambda file: natural_order(file.name))
-    return [
-        file.with_suffix("") if file.suffix == ".index" else file
-        for file in files
-        if file.suffix in (".index", *_SINGLE_FILES) and not file.name.startswith(".")
-    ]
-
-
-def _latest_named_in(state: Path) -> str | None:
-    if state.name != "checkpoint" or not state.is_file():
-        return None
-    with state.open("rb") as file:
-        match = re.search(rb'^model_checkpoint_path: "(.*)"', file.read(1 << 16), re.MULTILINE)
-    if not match:
-        return None
-    # Protocol buffers spell bytes beyond ASCII as octal escapes.
-    return os.fsdecode(match[1].decode("unicode_escape", "replace").encode("latin-1", "replace"))
-
-
-def _ends_with(file: Path, footer: bytes) -> bool:
-    with file.open("rb") as stream:
-        stream.seek(max(file.stat().st_size - len(footer), 0))
-        return stream.read() == footer
-
-
-def _read_bundle(prefix: Path, forget_bias: float | None) -> Contents:
-    bundle = Bundle(prefix)
-    if bundle.object_graph is None:
-        return tf1_names.read(bundle.tensors, forget_bias)
-    saved_model = (prefix.parent.parent / "saved_model.pb").is_file()
-    return object_graph.read(bundle.tensors, bundle.object_graph, forget_bias, saved_model)
-
-
-def _open_hdf5(file: Path, stack: contextlib.ExitStack) -> list[h5py.File]:
-    sources: list[object] = [file]
-    if file.name.endswith(".weights.json"):  # The index of a sharded file.
-        listed = json.loads(file.read_bytes())["weight_map"].values()
-        names = {
-            name for entry in listed for name in ([entry] if isinstance(entry, str) else entry)
-        }
-        sources = [file.with_name(Path(name).name) for name in sorted(names)]
-    elif not h5py.is_hdf5(file) and zipfile.is_zipfile(file):
-        archive = stack.enter_context(zipfile.ZipFile(file))
-        sources = [stack.enter_context(archive.open("model.weights.h5"))]
-    return [stack.enter_context(h5py.File(source, "r")) for source in sources]
+        return bundle.read(location, forget_bias, stack)
+    files = paths.shards_of(location)
+    with files[0].open("rb") as stream:
+        start = stream.read(32)
+    if start[8:9] == b"{":
+        return state_dict.read_safetensors(files, stack)
+    if _LEGACY_TORCH in start:
+        return state_dict.read_pickles(files)
+    if not h5py.is_hdf5(files[0]) and zipfile.is_zipfile(files[0]):
+        archive = stack.enter_context(zipfile.ZipFile(files[0]))
+        if any(name.endswith("/data.pkl") for name in archive.namelist()):
+            return state_dict.read_pickles(files)
+        weights = stack.enter_context(h5py.File(stack.enter_context(archive.open("model.weights.h5"))))
+        return keras3.read([weights], hdf5.tensors([weights]), json.loads(archive.read("config.json")))
+    opened = [stack.enter_context(h5py.File(file, "r")) for file in files]
+    tensors = hdf5.tensors(opened)
+    return keras2.read(opened[0], tensors) or keras3.read(opened, tensors, None)

@@ -1,67 +1,64 @@
 """The tensors of a TensorFlow checkpoint, by key."""
 
+import contextlib
 import functools
 import math
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from keras_fusednorm.errors import CheckpointError
-from keras_fusednorm.weights.contents import Stored
+from keras_fusednorm.weights.contents import Contents, Stored
+from keras_fusednorm.weights.readers import object_graph, paths, tf1_names
+from keras_fusednorm.weights.readers.damage import as_damage
 
-OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
-_FAILURES = (tf.errors.OpError, RuntimeError, ValueError, IndexError)
+_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
+_DAMAGED = "The checkpoint is truncated or damaged"
+_CURE = "Copy its .index and all its .data-* files again"
 
 
-class Bundle:
-    def __init__(self, prefix: Path) -> None:
-        self._prefix = prefix
-        files = [
-            file
-            for file in prefix.parent.iterdir()
-            if file.name in (prefix.name, f"{prefix.name}.index")
-            or file.name.startswith(f"{prefix.name}.data-")
-        ]
-        try:
-            self._reader = tf.train.load_checkpoint(str(self._literal(prefix, files)))
-            shapes = self._reader.get_variable_to_shape_map()
-            dtypes = self._reader.get_variable_to_dtype_map()
-        except _FAILURES as error:
-            raise self._damaged(str(error)) from error
+def read(prefix: Path, forget_bias: float | None, stack: contextlib.ExitStack) -> Contents:
+    index = Path(f"{prefix}.index")
+    data = [file for file in prefix.parent.iterdir() if file.name.startswith(f"{prefix.name}.data-")]
+    files = [index, *data] if index.exists() else paths.v1_files(prefix)
+    pattern = _literal(prefix, files, stack)
+    if prefix not in files and not index.exists():
+        pattern += f"-?????-of-{files[0].name[-5:]}"
+        if len(files) != int(files[0].name[-5:]):
+            raise CheckpointError(f"{_DAMAGED}: its folder has {len(files)} of its shards.")
+    with as_damage(_DAMAGED, _CURE):
+        reader = tf.train.load_checkpoint(pattern)
+        shapes, dtypes = reader.get_variable_to_shape_map(), reader.get_variable_to_dtype_map()
 
-        numeric = [key for key, t in dtypes.items() if t.is_floating or t.is_integer or t.is_bool]
-        declared = sum(math.prod(shapes[key]) * dtypes[key].size for key in numeric)
-        present = sum(f.stat().st_size for f in files if f.name != f"{prefix.name}.index")
-        if declared > present and Path(f"{prefix}.index").exists():
-            raise self._damaged(f"it lists {declared:,} bytes, but its data files hold {present:,}")
-        self.tensors = {
-            key: Stored((key,), tuple(shapes[key]), functools.partial(self._read, key))
-            for key in sorted(numeric)
-        }
-        self.object_graph = (
-            bytes(self._read(OBJECT_GRAPH)) if shapes.get(OBJECT_GRAPH) == [] else None
+    numeric = [key for key, t in dtypes.items() if t.is_floating or t.is_integer or t.is_bool]
+    declared = sum(math.prod(shapes[key]) * dtypes[key].size for key in numeric)
+    if index.exists() and declared > (present := sum(file.stat().st_size for file in data)):
+        raise CheckpointError(
+            f"{_DAMAGED}: it lists {declared:,} bytes, but its data files hold {present:,}. {_CURE}."
         )
+    tensors = {
+        key: Stored((key,), tuple(shapes[key]), functools.partial(_read, reader, key))
+        for key in sorted(numeric)
+    }
+    if shapes.get(_OBJECT_GRAPH) != []:
+        return tf1_names.read(tensors, forget_bias)
+    saved_model = (prefix.parent.parent / "saved_model.pb").is_file()
+    return object_graph.read(tensors, bytes(_read(reader, _OBJECT_GRAPH)), forget_bias, saved_model)
 
-    def _literal(self, prefix: Path, files: list[Path]) -> Path:
-        """TensorFlow takes a path for a pattern, so one with brackets is reached through links."""
-        if not set(str(prefix)) & set("[]*?\\"):
-            return prefix
-        self._links = tempfile.TemporaryDirectory()
-        alias = Path(self._links.name, "checkpoint")
-        for file in files:
-            Path(f"{alias}{file.name.removeprefix(prefix.name)}").symlink_to(file.resolve())
-        return alias
 
-    def _read(self, key: str) -> np.ndarray:
-        try:
-            return self._reader.get_tensor(key)
-        except _FAILURES as error:
-            raise self._damaged(f"{key!r} cannot be read ({error})") from error
+def _literal(prefix: Path, files: list[Path], stack: contextlib.ExitStack) -> str:
+    """TensorFlow takes a path for a pattern, so one with brackets is reached through links."""
+    if not set(str(prefix)) & set("[]*?\\"):
+        return str(prefix)
+    alias = f"{stack.enter_context(tempfile.TemporaryDirectory())}/checkpoint"
+    for file in files:
+        Path(f"{alias}{file.name.removeprefix(prefix.name)}").symlink_to(file.resolve())
+    return alias
 
-    def _damaged(self, cause: str) -> CheckpointError:
-        return CheckpointError(
-            f"The checkpoint {self._prefix} is truncated or damaged: {cause}. "
-            "Copy its .index and all its .data-* files again."
-        )
+
+def _read(reader: Any, key: str) -> np.ndarray:
+    with as_damage(f"{_DAMAGED}: {key!r} cannot be read", _CURE):
+        return reader.get_tensor(key)

@@ -4,15 +4,16 @@ Keys are not to be trusted here: a variable is keyed by the shortest path to it,
 through the optimizer. So this walks the edges of the object graph.
 """
 
+import dataclasses
 import re
 from collections.abc import Iterator
 
-from google.protobuf.message import DecodeError
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
 
 from keras_fusednorm.errors import CheckpointError
 from keras_fusednorm.weights.contents import (
     Contents,
+    Names,
     SavedLayer,
     SavedOptimizer,
     Stored,
@@ -24,7 +25,8 @@ from keras_fusednorm.weights.readers import cells
 
 _KERAS2_LAYER = re.compile(r"layer_with_weights-\d+")
 # Edges between a model and its layers, and between a recurrent layer and its cells.
-_LAYER_EDGE = re.compile(r"(/|^)((_functional/)?_operations/\d+|layer_with_weights-\d+)$")
+_ANY_LAYER_EDGE = re.compile(r"(/|^)((_functional/)?_operations/\d+|layer_with_weights-\d+)")
+_LAYER_EDGE = re.compile(f"{_ANY_LAYER_EDGE.pattern}$")
 _CELL_EDGES = re.compile(r"((/|^)(cell|cell-\d+|cells/\d+|(forward|backward)_layer))+$")
 _NOT_WEIGHTS = re.compile(
     r"_?save_counter|keras_api|signatures|metrics|_?(non_)?(trainable_)?variables|_all_variables"
@@ -40,6 +42,8 @@ def read(
     edges = {edge for node in graph.edges for edge in node}
     if any(map(_KERAS2_LAYER.fullmatch, edges)) or "keras_api" in edges:
         kind = "keras2-savedmodel" if saved_model else "keras2-object"
+    elif saved_model and "_all_variables" in graph.edges[0]:
+        return Contents("keras3-savedmodel", graph.exported(), list(tensors))
     elif edges & {"_tracked", "_inbound_nodes", "_operations", "recurrent_kernel"}:
         kind = "keras3-savedmodel" if saved_model else "keras3-object"
     else:
@@ -57,10 +61,7 @@ def read(
 
 class _Graph:
     def __init__(self, tensors: dict[str, Stored], serialized: bytes) -> None:
-        try:
-            self.nodes = TrackableObjectGraph.FromString(serialized).nodes
-        except DecodeError as error:
-            raise CheckpointError(f"The checkpoint's object graph is damaged: {error}") from error
+        self.nodes = TrackableObjectGraph.FromString(serialized).nodes
         self.edges = [{c.local_name: c.node_id for c in node.children} for node in self.nodes]
         if not self.nodes or any(
             not 0 <= child < len(self.nodes) for node in self.edges for child in node.values()
@@ -97,6 +98,23 @@ class _Graph:
         for edge in _in_model_order(list(edges)):
             yield from self.layers(edges[edge], f"{path}/{edge}".lstrip("/"), seen, depth + 1)
 
+    def exported(self) -> list[SavedLayer]:
+        """`model.export` keeps a flat list of variables, in the model's order, with their paths."""
+        owners: list[tuple[str, dict[str, Stored]]] = []
+        for node in self._children(0, "variables") or self._children(0, "_all_variables"):
+            owner, role = parent(self.names[node]), leaf(self.names[node])
+            if role == "seed_generator_state":
+                continue
+            if not owners or owners[-1][0] != owner or role in owners[-1][1]:
+                owners.append((owner, {}))
+            owners[-1][1][role] = self.values[node]
+        layers = []
+        for path, weights in owners:
+            names, recurrent = _names(path, "recurrent_kernel" in weights), "recurrent_kernel" in weights
+            backward = recurrent and "/backward_" in f"/{path}"
+            layers.append(SavedLayer(path, "/".join(names[:-1]), weights, names, "", recurrent, backward))
+        return layers
+
     def optimizers(self) -> Iterator[SavedOptimizer]:
         found = [i for i, e in enumerate(self.edges) if "_trainable_variables_indices" in e]
         inner = {self.edges[node].get("inner_optimizer") for node in found}
@@ -112,9 +130,12 @@ class _Graph:
             )
 
     def _listed(self, node: int, edge: str) -> list[Stored]:
+        return [self.values[child] for child in self._children(node, edge)]
+
+    def _children(self, node: int, edge: str) -> list[int]:
         items = self.edges[self.edges[node][edge]] if edge in self.edges[node] else {}
         children = [items[index] for index in sorted(items, key=natural_order)]
-        return [self.values[child] for child in children if child in self.values]
+        return [child for child in children if child in self.values]
 
     def _is_optimizer(self, node: int) -> bool:
         marks = {"_iterations", "iter", "beta1_power", "_trainable_variables_indices"}
@@ -127,26 +148,38 @@ def _in_model_order(edges: list[str]) -> list[str]:
     ]
     first = sorted(numbered, key=natural_order)
     first += [edge for edge in ("forward_layer", "backward_layer", "_operations") if edge in edges]
-    return first + [edge for edge in edges if edge not in set(first)]
+    return list(dict.fromkeys([*first, *edges]))
 
 
 def _layer(
     path: str, weights: dict[str, Stored], former: str, kind: str, forget_bias: float | None
 ) -> SavedLayer:
-    owner = _CELL_EDGES.sub("", path)
-    scope = _LAYER_EDGE.sub("", owner) if _LAYER_EDGE.search(owner) else None
-    if "recurrent_kernel" in weights:
+    owner, recurrent = _CELL_EDGES.sub("", path), "recurrent_kernel" in weights
+    layer = SavedLayer(
+        path,
+        _LAYER_EDGE.sub("", owner),
+        weights,
+        _names(former, recurrent),
+        attributes=tuple(edge.lstrip("_") for edge in _ANY_LAYER_EDGE.sub("", owner).split("/") if edge),
+    )
+    if _LAYER_EDGE.search(owner):  # The attributes lead to its model, not to it.
+        layer.attributes = ()
+    if recurrent:
         weights, conversion = cells.from_keras2(weights) or (weights, "")
-        name = leaf(re.sub(r"(/(forward|backward)_[^/]+)?(/[^/]*_cell[^/]*)?$", "", former))
-        scope, backward = owner if scope is None else scope, "backward_layer" in path.split("/")
-        return SavedLayer(path, scope, weights, name, "", True, backward, conversion)
+        backward = "backward_layer" in path.split("/")
+        return dataclasses.replace(
+            layer, weights=weights, recurrent=True, backward=backward, conversion=conversion
+        )
 
-    layer = SavedLayer(path, owner if scope is None else scope, weights, leaf(former))
     cell = leaf(former) if "_cell" in leaf(former) else ""
     if kind == "tf1-object" and (converted := cells.from_tf1(weights, cell, forget_bias)):
-        layer.as_cell = SavedLayer(
-            path, owner, converted[0], recurrent=True, conversion=converted[1]
-        )
+        layer.as_cell = SavedLayer(path, owner, converted[0], recurrent=True, conversion=converted[1])
         if cell or owner != path:
             return layer.as_cell
     return layer
+
+
+def _names(scope: str, recurrent: bool) -> Names:
+    """From a variable's name scope. A cell goes by the name of the recurrent layer around it."""
+    inner = r"(/(forward|backward)_[^/]+)?(/[^/]*_cells?[^/]*)*$"
+    return tuple(filter(None, (re.sub(inner, "", scope) if recurrent else scope).split("/")))
