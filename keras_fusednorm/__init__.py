@@ -9,6 +9,7 @@ if not _started_as_command():
     from keras_fusednorm.errors import (
         CheckpointError,
         EngineUnavailableError,
+        LoadWarning,
         OptimizerStateWarning,
         SlowEngineWarning,
     )
@@ -31,6 +32,8 @@ if not _started_as_command():
     from keras_fusednorm.rewrites.fuse import fuse
     from keras_fusednorm.rewrites.unfuse import unfuse
     from keras_fusednorm.weights.load import LoadReport, load_weights
+    from keras_fusednorm.weights.load_model import load_model
+    from keras_fusednorm.weights.state_dict import to_state_dict
 
 __version__ = "0.2.0"
 
@@ -44,6 +47,7 @@ __all__ = [
     "FusedRMSNormalization",
     "GradientNormalization",
     "LoadReport",
+    "LoadWarning",
     "LocalResponseNormalization",
     "OptimizerStateWarning",
     "PackedBatchNormalization",
@@ -60,9 +64,11 @@ __all__ = [
     "fold",
     "fuse",
     "kernels",
+    "load_model",
     "load_weights",
     "normalize_gradients",
     "ops",
     "testing",
+    "to_state_dict",
     "unfuse",
 ]

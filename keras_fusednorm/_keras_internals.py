@@ -18,6 +18,7 @@ _set_global = private(_STATE, "set_global_attribute", "A packed layer")
 _walk_saveable = private(
     "keras.src.saving.saving_lib", "_walk_saveable", "Matching a file's layers"
 )
+save_model = private("keras.src.saving.saving_lib", "save_model", "`convert`")  # Takes a stream.
 snake_case = private("keras.src.utils.naming", "to_snake_case", "Matching a file's layers")
 # JAX's tensors take no attributes, so Keras keeps their masks elsewhere.
 mask_of = private("keras.src.backend.common.masking", "get_keras_mask", "A mask beside a second input")

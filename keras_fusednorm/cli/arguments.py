@@ -64,6 +64,18 @@ def _inspect(command: argparse.ArgumentParser) -> None:
 
 def _convert(command: argparse.ArgumentParser) -> None:
     """Write an old model or checkpoint in a form that stock Keras 3, or PyTorch, opens."""
+    command.add_argument("source", metavar="SRC", help="a model or checkpoint of any supported format")
+    command.add_argument(
+        "destination", metavar="DST", type=Path,
+        help="NAME.keras, NAME.weights.h5, NAME.safetensors, or the prefix of a tf.train.Checkpoint(model=...)",
+    )  # fmt: skip
+    command.add_argument("--model", metavar="FILE.keras", help="the model, where SRC does not determine it")
+    command.add_argument("--scope", help="the part of SRC to convert")
+    command.add_argument("--forget-bias", type=float, help="of a TF1 LSTM cell, if not its default")
+    command.add_argument(
+        "--activation", choices=["tanh", "relu"], help="of a simple RNN, which a checkpoint does not record"
+    )
+    command.add_argument("--force", action="store_true", help="overwrite DST")
 
 
 def _positive(text: str) -> int:

@@ -7,10 +7,6 @@ from keras_fusednorm.weights import readers
 from keras_fusednorm.weights.contents import SavedLayer
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("path", help="a checkpoint prefix, file or folder")
-
-
 def run(arguments: argparse.Namespace) -> None:
     with readers.open_contents(arguments.path) as contents:
         print(f"format: {contents.format}")
@@ -33,5 +29,7 @@ def _kind(layer: SavedLayer) -> str:
         return "dense, or an LSTM cell"
     if "moving_mean" in layer.weights or "batch_normalization" in layer.path:
         return f"batch norm, {(shapes[0] or (1,))[0]} channels"
+    if "running_mean" in layer.weights:
+        return f"batch norm, {layer.weights['running_mean'].shape[0]} channels"
     kernel = layer.weights.get("kernel")
     return "" if kernel is None else "dense" if len(kernel.shape) == 2 else "convolution"

@@ -17,7 +17,7 @@ _ELEMENTWISE = (layers.Dropout, layers.Activation, layers.ReLU, layers.Identity)
 
 def of(model: keras.Layer, pairs: list[Pair]) -> list[str]:
     found = [(pair.target.label, caveat) for pair in pairs for caveat in _of_layer(pair)]
-    if any(pair.saved.dialect == "pytorch" for pair in pairs):
+    if any(pair.saved.dialect == "pytorch" or pair.saved.flipped for pair in pairs):
         found += _paddings(model, set())
     return [
         f"{listed(dict.fromkeys(label for label, _ in group))}: {caveat}"
@@ -81,7 +81,7 @@ def _paddings(layer: keras.Layer, seen: set[int]) -> Iterator[tuple[str, str]]:
         if any(size > 1 and stride > 1 for size, stride in zip(window, layer.strides)):
             cure = "Crop the output" if isinstance(layer, pytorch.TRANSPOSED) else "Pad the input"
             yield layer.name, (
-                'with a stride, padding="same" is uneven, where PyTorch pads both sides alike. '
+                'with a stride, padding="same" is uneven, where PyTorch and Theano pad both sides alike. '
                 f'{cure} with a layer of its own, and use padding="valid".'
             )
     for child in internals.sublayers(layer):

@@ -107,7 +107,7 @@ def _by_order(targets: list[Target], layers: list[SavedLayer]) -> list[Choice]:
     if len(targets) == len(layers) == 1:
         return [(targets[0], layers[0], "")]
     guess = "their order, as their numbers differ" * (len(targets) != len(layers))
-    by_path = {layer.path: layer for layer in layers if layer.order == "model"}
+    by_path = {layer.path: layer for layer in layers if layer.order == "model" and layer.series}
     if all(target.h5_path in by_path for target in targets):  # As Keras would.
         return [(target, by_path[target.h5_path or ""], guess) for target in targets]
 

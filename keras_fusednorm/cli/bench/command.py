@@ -71,9 +71,9 @@ def _suites(arguments: argparse.Namespace) -> dict[str, Suite]:
 
 
 def _input_shapes(path: Path) -> list[tuple[int, ...]]:
-    from keras_fusednorm.weights.load_model import load_keras_file
+    from keras_fusednorm.weights.load_model import load_model
 
-    shapes = [x.shape for x in getattr(load_keras_file(path), "inputs", None) or ()]
+    shapes = [x.shape for x in getattr(load_model(path), "inputs", None) or ()]
     if not shapes or any(None in shape[1:] for shape in shapes):
         raise ValueError(f"{path} does not fix the size of its inputs. Give them with --shape.")
     return [(shape[0] or 32, *shape[1:]) for shape in shapes]

@@ -87,7 +87,7 @@ def _stock(keras: Any, case: Case, x: Any) -> Any:
 
 def _whole(keras: Any, contender: str, case: Case) -> Any:
     if "path" in case.options:
-        return _ours("weights.load_model").load_keras_file(case.options["path"])
+        return _ours("weights.load_model").load_model(case.options["path"])
     if (name := case.options["name"]) == "transformer":
         model = transformer(keras, case.shape[1:])
     else:

@@ -1,0 +1,146 @@
+"""The TensorFlow functions that Keras 2 turned into layers, as `keras.ops`."""
+
+import functools
+import inspect
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from keras_fusednorm.weights.old_models.spellings import Config, refusal
+
+KINDS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
+
+_UNARY = {
+    name: getattr(ops, name)
+    for name in "abs ceil cos erf exp floor log log1p logical_not negative reciprocal relu relu6 round "  # noqa: SIM905
+    "rsqrt selu sigmoid sign silu sin softplus softsign sqrt square tanh elu stop_gradient".split()
+} | {"swish": ops.silu, "neg": ops.negative, "identity": lambda x: x}
+_BINARY = {
+    name: getattr(ops, name)
+    for name in "add subtract multiply divide maximum minimum equal not_equal greater greater_equal "  # noqa: SIM905
+    "less less_equal logical_and logical_or divide_no_nan".split()
+} | {
+    "eq": ops.equal, "ne": ops.not_equal, "truediv": ops.divide, "pow": ops.power,
+    "floordiv": ops.floor_divide, "floormod": ops.mod,
+    "squared_difference": lambda x, y: ops.square(ops.subtract(x, y)),
+    # As the graphs of TensorFlow 2.3 and before name them.
+    "addv2": ops.add, "sub": ops.subtract, "mul": ops.multiply, "realdiv": ops.divide,
+}  # fmt: skip
+_ON_SIZES = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "floordiv": operator.floordiv}
+
+
+def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
+    flip = functools.partial(ops.swapaxes, axis1=-1, axis2=-2)
+    return ops.matmul(flip(a) if transpose_a else a, flip(b) if transpose_b else _constant(b, a))
+
+
+def _reshape(tensor: Any, shape: Any) -> Any:
+    return ops.reshape(tensor, [-1 if size is None else size for size in shape])
+
+
+def _split(value: Any, num_or_size_splits: Any, axis: int = 0) -> Any:
+    sizes = num_or_size_splits
+    if not isinstance(sizes, int):
+        sizes = [value.shape[axis] - sum(sizes) - 1 if size < 0 else size for size in sizes]
+        sizes = np.cumsum(sizes[:-1]).tolist()
+    return ops.split(value, sizes, axis)
+
+
+def _getitem(tensor: Any, slice_spec: Any) -> Any:
+    def index(spec: Any) -> Any:
+        return slice(spec["start"], spec["stop"], spec["step"]) if isinstance(spec, dict) else spec
+
+    many = isinstance(slice_spec, list | tuple)
+    return tensor[tuple(map(index, slice_spec)) if many else index(slice_spec)]
+
+
+def _stack(values: Any, axis: int = 0) -> Any:
+    return ops.stack(values, axis) if any(map(keras.backend.is_keras_tensor, values)) else tuple(values)
+
+
+def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: float = 0) -> Any:
+    return ops.pad(tensor, paddings, mode.lower(), constant_values or None)
+
+
+def _l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12) -> Any:
+    return x * ops.rsqrt(ops.maximum(ops.sum(ops.square(x), axis, keepdims=True), epsilon))
+
+
+def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda x, axis=None, keepdims=False: function(x, axis=axis, keepdims=keepdims)
+
+
+def _binary(name: str) -> Callable[..., Any]:
+    def apply(x: Any, y: Any) -> Any:
+        if name in _ON_SIZES and not any(map(keras.backend.is_keras_tensor, (x, y))):
+            return _ON_SIZES[name](x, y)
+        return _BINARY[name](_constant(x, y), _constant(y, x))
+
+    return apply
+
+
+def _constant(value: Any, beside: Any) -> Any:
+    if value is None:
+        raise TypeError("it computes with a size that is known only at run time")
+    return np.asarray(value, beside.dtype) if isinstance(value, list | tuple) else value
+
+
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    **{name: lambda x, f=function: f(x) for name, function in _UNARY.items()},
+    **{name: _binary(name) for name in _BINARY},
+    **{f"reduce_{n}": _reduction(getattr(ops, n)) for n in ("sum", "mean", "max", "min", "prod", "std")},
+    "reduce_variance": _reduction(ops.var),
+    "mean": _reduction(ops.mean),
+    "add_n": lambda inputs: functools.reduce(ops.add, inputs),
+    "cast": lambda x, dtype: ops.cast(x, dtype),
+    "clip_by_value": lambda t, clip_value_min, clip_value_max: ops.clip(t, clip_value_min, clip_value_max),
+    "concat": lambda values, axis: ops.concatenate(values, axis),
+    "convert_to_tensor": lambda value, dtype=None: ops.cast(value, dtype) if dtype else value,
+    "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
+    "gelu": lambda x, approximate=False: ops.gelu(x, approximate),
+    "getitem": _getitem,
+    "l2_normalize": _l2_normalize,
+    "leaky_relu": lambda x, alpha=0.2: ops.leaky_relu(x, alpha),
+    "log_softmax": lambda x, axis=-1: ops.log_softmax(x, axis),
+    "matmul": _matmul,
+    "pad": _pad,
+    "reshape": _reshape,
+    "shape": lambda x, out_type="int32": tuple(x.shape),
+    "softmax": lambda x, axis=-1: ops.softmax(x, axis),
+    "split": _split,
+    "squeeze": lambda x, axis=None: ops.squeeze(x, axis),
+    "stack": _stack,
+    "tile": lambda x, multiples: ops.tile(x, multiples),
+    "transpose": lambda a, perm=None: ops.transpose(a, perm),
+    "where": lambda condition, x, y: ops.where(condition, x, y),
+}
+
+
+def make(kind: str, config: Config) -> Callable[..., Any]:
+    node = config.get("node_def")
+    symbol = node["op"] if node else config["function"]
+    function = _FUNCTIONS.get(symbol.rpartition(".")[2].lower())
+    # Of a graph's node, the attributes that do more than name a type.
+    if function is None or (node and any(not re.match("T|_", key) for key in node.get("attr", {}))):
+        cure = f"Pass a function as `custom_objects={{{config['name']!r}: ...}}`"
+        raise refusal(kind, config, f"calls {symbol}, which is not translated. {cure}")
+
+    def call(first: Any, **options: Any) -> Any:
+        arguments = [first]
+        if node:
+            arguments = list(first) if isinstance(first, list) else arguments
+            for place, value in sorted(config.get("constants", {}).items()):
+                arguments.insert(int(place), value)
+        known = inspect.signature(function).parameters
+        options = {k: v for k, v in options.items() if k != "name" and (v or (k in known and v is not None))}
+        try:
+            return function(*arguments, **options)
+        except (TypeError, ValueError) as error:
+            raise refusal(kind, config, f"calls {symbol} in a way that Keras 3 cannot: {error}") from error
+
+    return call
