@@ -14,6 +14,7 @@ import pytest
 import keras_fusednorm as kf
 from keras_fusednorm import engines
 from keras_fusednorm.backend import backend, library
+from keras_fusednorm.cli.main import main
 from tests import frameworks
 from tests.frameworks import BACKEND
 
@@ -130,6 +131,19 @@ def engine(request, ran):
 def own_engine(request, ran):
     """The engines that have every op."""
     yield from _only(request.param, ran)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command, and returns what it printed."""
+
+    def run(*arguments, status=0):
+        code = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return err if status else out
+
+    return run
 
 
 @pytest.fixture

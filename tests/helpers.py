@@ -14,6 +14,7 @@ from tests import frameworks
 
 ROOT = Path(__file__).parent.parent
 DATA = Path(__file__).parent / "data"
+PUBLIC = ROOT.parent / "shared" / "public"  # Other people's files. Tests skip without them.
 
 # By dtype, as a share of the largest expected value. The half types allow for one rounding.
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 1.5e-3, "bfloat16": 1.2e-2}
@@ -94,6 +95,10 @@ def scramble(model, seed=0):
         if "float" in weight.dtype:
             weight.assign(rng.uniform(low, high, weight.shape).astype("float32"))
     return model
+
+
+def stack(shape, *layers, dtype=None):
+    return keras.Sequential([keras.Input(shape, dtype=dtype), *layers])
 
 
 def canonical(model):

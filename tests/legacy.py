@@ -4,10 +4,11 @@ import json
 
 import keras
 import numpy as np
+import pytest
 from keras import layers
 
 import keras_fusednorm as kf
-from tests.helpers import DATA
+from tests.helpers import DATA, wide
 
 FOLDER = DATA / "legacy"
 NAMES = sorted(path.parent.name for path in FOLDER.glob("*/case.json"))
@@ -18,6 +19,8 @@ class Case:
     def __init__(self, name):
         self.facts = json.loads((FOLDER / name / "case.json").read_text())
         self.path, self.io = FOLDER / name / self.facts["path"], np.load(FOLDER / name / "io.npz")
+        if self.path.suffix != ".h5":
+            pytest.importorskip("tensorflow")
 
     def model(self, kind="stock", named=True, **changes):
         spec = {**self.facts["architecture"], **changes}
@@ -44,4 +47,4 @@ class Case:
         return keras.Sequential([keras.Input((None, spec["input_size"])), *stack])
 
     def check(self, model):
-        np.testing.assert_allclose(model(self.io["x"]), self.io["y"], atol=1e-5)
+        np.testing.assert_allclose(wide(model(self.io["x"])), self.io["y"], atol=1e-5)

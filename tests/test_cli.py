@@ -1,41 +1,37 @@
 import gzip
 import json
+import os
 import re
+import shutil
+import signal
 import struct
+import subprocess
+import sys
 
+import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from keras import layers
 
 import keras_fusednorm as kf
 from keras_fusednorm.cli import idx
-from keras_fusednorm.cli.bench import runner, suites
-from keras_fusednorm.cli.main import main
 from tests import legacy
-from tests.helpers import assert_close, canonical, normal, python, scramble
+from tests.frameworks import BACKEND
+from tests.helpers import array, assert_close, canonical, python, scramble, stack
+from tests.loading import write_checkpoint, write_tf1
 
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments, status=0):
-        code = main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        assert code == status, err
-        return err if status else out
-
-    return run
+H5 = legacy.FOLDER / "tfkeras_bn_h5_model" / "model.h5"
 
 
 def write_idx(folder, zipped, count=60):
     for prefix, split in zip(("train", "t10k"), idx.load()):
-        for kind, array in zip(
+        for kind, values in zip(
             ("images-idx3", "labels-idx1"), (split[0][:count, ::2, ::2], split[1][:count])
         ):
             data = (
-                struct.pack(f">{1 + array.ndim}I", 0x800 + array.ndim, *array.shape)
-                + array.tobytes()
+                struct.pack(f">{1 + values.ndim}I", 0x800 + values.ndim, *values.shape)
+                + values.tobytes()
             )
             (folder / f"{prefix}-{kind}-ubyte{'.gz' * zipped}").write_bytes(
                 gzip.compress(data) if zipped else data
@@ -53,7 +49,7 @@ def test_the_demo_learns_and_restores(cli, native):
 @pytest.mark.slow
 def test_the_demo_on_other_data(cli, tmp_path):
     write_idx(tmp_path, zipped=False)
-    assert "60 of 60" in cli("demo", "--data", tmp_path)
+    assert "60 of 60" in cli("demo", "--data", tmp_path, "--network", "mobile")
 
 
 @pytest.mark.parametrize("zipped", [False, True])
@@ -72,24 +68,22 @@ def test_bad_data(cli, zipped, tmp_path):
 
 
 @pytest.mark.slow
-def test_bench_reports_ratios(cli, monkeypatch):
-    suite = suites.Suite("tiny", ("stock", "absent"), [suites.Case("batch_norm", (4, 8))])
-    monkeypatch.setitem(suites.SUITES, "batch_norm", suite)
-    monkeypatch.setitem(suites.REQUIRES, "absent", "no_such_package")
-    report = json.loads(cli("bench", "--rounds", 1, "--json"))["suites"]["batch_norm"]
-    times = report["rows"][0]["results"]
-    assert report["speedup"] == {
-        "stock": pytest.approx(times["stock"]["ms"] / times["fused"]["ms"])
-    }
+def test_bench_times_a_model_of_the_users(cli, tmp_path):
+    stack((None, 8), layers.DepthwiseConv1D(3), layers.BatchNormalization()).save(tmp_path / "m.keras")
+    assert "--shape" in cli("bench", tmp_path / "m.keras", status=1)
+    out = cli("bench", tmp_path / "m.keras", "--shape", "4x9x8", "--rounds", 1, "--json")
+    (suite,) = json.loads(out)["suites"].values()
+    times = suite["rows"][0]["results"]
+    assert suite["speedup"] == {"stock": pytest.approx(times["stock"]["ms"] / times["fused"]["ms"])}
 
 
 @pytest.mark.slow
-def test_bench_counts_memory_without_onednn(monkeypatch):
-    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", "0")
-    case = suites.Case("model", (2, 32, 32, 3), {"name": "MobileNet"})
-    (peak,) = runner.peak_bytes(case, ["no-norm"])
-    weights = 4 * 3.2e6
-    assert weights < peak < 10 * weights
+@pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["inspect", H5]])
+def test_the_command_prints_only_its_own_words(arguments):
+    command = [sys.executable, "-m", "keras_fusednorm", *map(str, arguments)]
+    environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
+    assert result.stdout and not result.stderr
 
 
 @pytest.mark.parametrize("name", legacy.NAMES)
@@ -127,17 +121,17 @@ def test_convert(cli, name, tmp_path):
 
 @pytest.mark.slow
 def test_converted_files_open_without_this_package_and_keep_the_optimizer(cli, tmp_path):
-    stack = [
+    parts = [
         kf.PackedBatchNormalization(activation="relu"),
         kf.PackedLSTM(2, 2, True),
         kf.FusedBatchNormalization(),
     ]
-    model = scramble(keras.Sequential([keras.Input((5, 3)), *stack]))
+    model = scramble(stack((5, 3), *parts))
     model.compile(keras.optimizers.Adam(0.01, epsilon=1e-3), "mse")
-    x, y = normal((4, 5, 3)).numpy(), normal((4, 4)).numpy()
+    x, y = array((4, 5, 3)), array((4, 4))
     model.train_on_batch(x, y)
     model.save(tmp_path / "packed.keras")
-    prefix = tf.train.Checkpoint(model=model).save(f"{tmp_path}/packed")
+    prefix = write_checkpoint(model, tmp_path / "packed")
     assert "carried over" in cli("convert", tmp_path / "packed.keras", tmp_path / "stock.keras")
     cli("convert", prefix, tmp_path / "new" / "stock", "--model", tmp_path / "packed.keras")
     np.savez(tmp_path / "data.npz", x=x, y=y)
@@ -160,29 +154,69 @@ def test_converted_files_open_without_this_package_and_keep_the_optimizer(cli, t
     assert_close(list(np.load(tmp_path / "weights.npz").values()), 2 * canonical(model))
 
 
-@pytest.mark.parametrize("name", ["out.weights.h5", "out.keras", "out"])
-def test_convert_never_overwrites_unasked_or_leaves_half_a_file(cli, name, tmp_path, monkeypatch):
-    source, out = legacy.Case("tf18_gru_2l").path, tmp_path / name
-    cli("convert", source, out)
-    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    assert "--force" in cli("convert", source, out, status=1)
+DESTINATIONS = ["out.weights.h5", "out.keras", "out.safetensors", *["out"] * (BACKEND == "tensorflow")]
 
-    def disk_full(_, path, *args):
-        with open(path, "w") as file:
-            file.write("half")
-        raise OSError("No space left on device")
 
-    with monkeypatch.context() as patch:
-        for owner, method in [
-            (keras.Model, "save"),
-            (keras.Model, "save_weights"),
-            (tf.train.Checkpoint, "write"),
-        ]:
-            patch.setattr(owner, method, disk_full)
-        assert "No space" in cli("convert", source, out, "--force", status=1)
-    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
-    cli("convert", legacy.Case("tf18_lstm_1l").path, out, "--force")
+@pytest.mark.parametrize("name", DESTINATIONS)
+def test_convert_never_overwrites_unasked(cli, name, tmp_path):
+    cli("convert", legacy.Case("keras224_gru_1l_model").path, out := tmp_path / name)
+    other = legacy.Case("keras224_lstm_1l_bi_model").path
+    assert "--force" in cli("convert", other, out, status=1)
+    assert "GRU" in cli("inspect", out)
+    cli("convert", other, out, "--force")
     assert "LSTM" in cli("inspect", out)
+
+
+@pytest.mark.slow
+def test_a_full_disk_leaves_nothing_behind(tmp_path):
+    stack((90,), layers.Dense(900)).save(tmp_path / "m.keras")
+    (tmp_path / "out.keras").write_text("kept")
+    result = python(
+        """
+        import resource, sys
+        from keras_fusednorm.cli.main import main
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+        print({main(["convert", sys.argv[1], out, "--force"]) for out in sys.argv[2:]})
+        """,
+        tmp_path / "m.keras",
+        *(tmp_path / folder / name for name in DESTINATIONS for folder in ("", "new/deeper")),
+    )
+    assert result.stdout == "{1}\n" and "Traceback" not in result.stderr
+    assert result.stderr.count("was not written") == 2 * len(DESTINATIONS)
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["m.keras", "out.keras"]
+    assert (tmp_path / "out.keras").read_text() == "kept"
+
+
+def test_sigterm_leaves_nothing_behind(cli, tmp_path, monkeypatch):
+    def interrupted(model, path):
+        path.write_text("half")
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr("keras_fusednorm.cli.writers._model", interrupted)
+    with pytest.raises(SystemExit, match="143"):
+        cli("convert", H5, tmp_path / "out.keras")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("name", ["out.onnx", "out.pt", "out.h5", "out.KERAS"])
+def test_convert_refuses_a_format_that_it_does_not_write(cli, name, tmp_path):
+    assert "must end in" in cli("convert", H5, tmp_path / name, status=1)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow writes its checkpoints")
+def test_convert_writes_every_weight_or_refuses(cli, tmp_path):
+    stack((4, 2), layers.RNN([layers.LSTMCell(3), layers.LSTMCell(3)])).save(tmp_path / "m.keras")
+    assert "leaves" in cli("convert", tmp_path / "m.keras", tmp_path / "out", status=1)
+
+
+def test_convert_keeps_the_config_of_a_model_of_cudnn_layers(cli, tmp_path):
+    case = legacy.Case("keras224_lstm_1l_bi_model")
+    with h5py.File(shutil.copy(case.path, tmp_path / "m.h5"), "r+") as file:
+        config = np.asarray(file.attrs["model_config"]).astype(str).item()
+        file.attrs["model_config"] = config.replace('"concat"', '"sum"')
+    cli("convert", tmp_path / "m.h5", tmp_path / "m.keras")
+    y = keras.saving.load_model(tmp_path / "m.keras")(case.io["x"])
+    assert_close(y, sum(np.split(case.io["y"], 2, -1)))
 
 
 def test_convert_guesses_nothing_and_runs_no_code(cli, tmp_path):
@@ -200,10 +234,5 @@ def test_convert_guesses_nothing_and_runs_no_code(cli, tmp_path):
 
 
 def test_names_in_a_file_cannot_drive_the_terminal(cli, tmp_path):
-    tf.raw_ops.SaveV2(
-        prefix=f"{tmp_path}/m",
-        tensor_names=["\x1b[2Jx/kernel"],
-        shape_and_slices=[""],
-        tensors=[[[1.0]]],
-    )
+    write_tf1(tmp_path / "m", {"\x1b[2Jx/kernel": [[1.0]]})
     assert r"\x1b[2Jx" in cli("inspect", tmp_path / "m")

@@ -7,34 +7,17 @@ import h5py
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 from hypothesis import given
 from hypothesis import strategies as st
 from keras import layers
 
 import keras_fusednorm as kf
 from tests import legacy
-from tests.helpers import ROOT, assert_close, assert_same, canonical, normal, scramble
+from tests.helpers import PUBLIC, array, assert_close, assert_same, canonical, normal, scramble, wide
+from tests.loading import refused, write_checkpoint, write_tf1
 
-TEXTGENRNN = ROOT.parent / "shared" / "public" / "textgenrnn"
-
-
-def refused(model, path, message, error=kf.CheckpointError, **options):
-    before = model.get_weights()
-    with pytest.raises(error, match=message):
-        kf.load_weights(model, path, **options)
-    assert_same(model.get_weights(), before)
-
-
-def write_tf1(prefix, tensors):
-    values = [np.asarray(value, "float32") for value in tensors.values()]
-    tf.raw_ops.SaveV2(
-        prefix=str(prefix),
-        tensor_names=list(tensors),
-        shape_and_slices=[""] * len(values),
-        tensors=values,
-    )
-    return prefix
+TEXTGENRNN = PUBLIC / "textgenrnn"
+pytestmark = pytest.mark.filterwarnings("ignore::keras_fusednorm.LoadWarning")
 
 
 def test_there_are_cases():
@@ -68,7 +51,7 @@ def test_a_cudnn_buffer_is_a_packed_layers_buffer(name):
     layer.buffer.assign(case.io["flat"])
     y, *states = layer(case.io["x"])
     expected = np.stack([case.io[key] for key in ("h", "c") if key in case.io], axis=1)
-    assert_close([y, np.reshape(states, expected.shape)], [case.io["y"], expected], 1e-5)
+    assert_close([y, np.reshape([*map(wide, states)], expected.shape)], [case.io["y"], expected], 1e-5)
 
 
 @pytest.mark.skipif(
@@ -92,12 +75,12 @@ def test_textgenrnn(kind):
     model = keras.Model(ids, [first, second, probs])
     assert kf.load_weights(model, path).left_over == []
     for actual, key in zip(model(expected["ids"]), ("rnn_1", "rnn_2", "probs")):
-        np.testing.assert_allclose(actual, expected[key], atol=1e-4)
+        np.testing.assert_allclose(wide(actual), expected[key], atol=1e-4)
 
     stack = kf.PackedLSTM(128, 2, return_sequences=True)
     stack.build((None, 40, 100))
     assert len(kf.load_weights(stack, path).left_over) == 4
-    np.testing.assert_allclose(stack(expected["x"]), expected["rnn_2"], atol=1e-4)
+    np.testing.assert_allclose(wide(stack(expected["x"])), expected["rnn_2"], atol=1e-4)
 
 
 def test_the_report():
@@ -271,7 +254,7 @@ def test_hdf5_that_lies_or_points_elsewhere(tmp_path):
 )
 def test_other_scopes_and_depths(tmp_path_factory, scopes, depth):
     """Twelve cells, since cell_10 sorts before cell_2 as text."""
-    rng, tensors, x = np.random.default_rng(0), {}, normal((2, 1, 2)).numpy()
+    rng, tensors, x = np.random.default_rng(0), {}, array((2, 1, 2))
     expected = x[:, 0]
     for level in range(depth):
         key = "/".join([*scopes, f"rnn/multi_rnn_cell/cell_{level}/basic_rnn_cell"])
@@ -285,7 +268,7 @@ def test_other_scopes_and_depths(tmp_path_factory, scopes, depth):
 
 
 def test_tf1_plain_gru_fits_only_reset_before(tmp_path):
-    rng, x, h = np.random.default_rng(0), normal((2, 1, 3)).numpy(), normal((2, 2), seed=1).numpy()
+    rng, x, h = np.random.default_rng(0), array((2, 1, 3)), array((2, 2), seed=1)
     shapes = {
         "gates/kernel": (5, 4),
         "gates/bias": 4,
@@ -304,7 +287,7 @@ def test_tf1_plain_gru_fits_only_reset_before(tmp_path):
     stock, packed = layers.GRU(2, reset_after=False), kf.PackedGRU(2)
     stock(x), packed(x)
     kf.load_weights(stock, path)
-    assert_close(stock(x, initial_state=[tf.constant(h)]), expected)
+    assert_close(stock(x, initial_state=[keras.ops.convert_to_tensor(h)]), expected)
     refused(packed, path, "no conversion exists")
 
 
@@ -339,7 +322,7 @@ def test_keras_3_files(how, tmp_path):
     source.layers[1].weights[1].assign(np.full(4, 2.0))
     source.layers[1].finalize_state()
     if how == "checkpoint":
-        path = tf.train.Checkpoint(net=source).save(f"{tmp_path}/c")
+        path = write_checkpoint(source, tmp_path / "c")
     elif how == "sharded":
         source.save_weights(path := tmp_path / "a.weights.json", max_shard_size=2e-7)
     else:
@@ -373,4 +356,4 @@ def test_other_keras_2_models(format, tmp_path):
     source.save(path) if format == "savedmodel" else source.save_weights(path)
     target = build(keras, [kf.PackedGRU(2, 2, True, True)])
     kf.load_weights(target, path)
-    assert_close(target(normal((2, 5, 4))), source(normal((2, 5, 4))))
+    assert_close(target(array((2, 5, 4))), source(array((2, 5, 4))).numpy())

@@ -20,7 +20,7 @@ _MODULES = {
     "regularizer": keras.regularizers,
     "constraint": keras.constraints,
 }
-_OLD_NAMES = {"WeightRegularizer": "L1L2", "ActivityRegularizer": "L1L2"}
+_OLD_NAMES = {"WeightRegularizer": "L1L2", "ActivityRegularizer": "L1L2", "L1L2Regularizer": "L1L2"}
 
 
 @dataclasses.dataclass
