@@ -47,4 +47,6 @@ def scramble_old(model):
     for weight in (w for w in model.weights if w.dtype.is_floating):
         low = 0.5 if "variance" in weight.name else -0.8
         weight.assign(rng.uniform(low, 1.0, weight.shape).astype("float32"))
+    for layer in model.layers:
+        layer.finalize_state()
     return model

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import signal
+import statistics
 import struct
 import subprocess
 import sys
@@ -73,8 +74,9 @@ def test_bench_times_a_model_of_the_users(cli, tmp_path):
     assert "--shape" in cli("bench", tmp_path / "m.keras", status=1)
     out = cli("bench", tmp_path / "m.keras", "--shape", "4x9x8", "--rounds", 1, "--json")
     (suite,) = json.loads(out)["suites"].values()
-    times = suite["rows"][0]["results"]
-    assert suite["speedup"] == {"stock": pytest.approx(times["stock"]["ms"] / times["fused"]["ms"])}
+    times = [row["results"] for row in suite["rows"]]
+    ratio = statistics.geometric_mean(t["stock"]["ms"] / t["fused"]["ms"] for t in times)
+    assert len(times) == 2 and suite["speedup"] == {"stock": pytest.approx(ratio)}
 
 
 @pytest.mark.slow

@@ -80,7 +80,8 @@ def check(old, **options):
     scramble_old(old).save("old.h5")
     with no_doubts():
         new = kf.load_model("old.h5", **options)
-    expected = [y.numpy() for y in tf.nest.flatten(old(x := data_for(old)))]
+    x = data_for(old)
+    expected = [y.numpy() for y in tf.nest.flatten(old(x))]
     assert_close(keras.tree.flatten(new(x)), expected)
     if not options:
         assert all(type(layer).__module__.startswith("keras.") for _, layer in walk(new))
@@ -90,7 +91,10 @@ def check(old, **options):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_every_layer(name):
+def test_every_layer(name, monkeypatch):
+    # tf_keras's own SpectralNormalization takes this from Keras 3.
+    if name == "SpectralNormalization":
+        monkeypatch.setattr(tf.compat.v2.keras.layers, "InputSpec", L.InputSpec)
     if name not in REFUSED:
         check(of_one_layer(name))
         return
@@ -138,11 +142,16 @@ def test_graphs(name):
     check(k.Model(x := k.Input(STEPS), GRAPHS[name](x)))
 
 
-@pytest.mark.parametrize("first", ["LSTM", "Bidirectional", "nested"])
+@pytest.mark.parametrize("first", ["LSTM", "Bidirectional", "Sequential", "Functional"])
 def test_a_mask_reaches_every_layer(first):
     lower = L.LSTM(3, return_sequences=True)
-    lower = {"Bidirectional": L.Bidirectional(lower), "nested": k.Sequential([lower])}.get(first, lower)
-    parts = [L.Embedding(9, 3, mask_zero=True), lower, L.Dropout(0.1), L.GRU(2)]
+    lower = {
+        "LSTM": lambda: lower,
+        "Bidirectional": lambda: L.Bidirectional(lower),
+        "Sequential": lambda: k.Sequential([lower]),
+        "Functional": lambda: k.Model(x := k.Input((5, 3)), lower(x)),
+    }[first]()
+    parts = [L.Embedding(9, 3, mask_zero=True), lower, L.TimeDistributed(L.Dense(3)), L.Dropout(0.1), L.GRU(2)]
     check(k.Sequential([k.Input((5,), dtype="int32"), *parts]))
 
 

@@ -286,7 +286,7 @@ def test_keras_1_from_both_back_ends():
             parts += [layers.Conv2D(filters, 3, padding="same", name=f"conv{i}"), layers.BatchNormalization(name=f"bn{i}")]
         parts += [layers.MaxPooling2D((96, 1)), layers.Reshape((-1, 128))]
         parts += [layers.GRU(32, reset_after=False, return_sequences=i == 1, name=f"gru{i}") for i in (1, 2)]
-        return stack((96, 4, 1), *parts, layers.Dense(50, name="output"))
+        return stack((1440, 4, 1), *parts, layers.Dense(50, name="output"))
 
     models = {backend: make() for backend in ("TensorFlow", "Theano")}
     for backend, model in models.items():

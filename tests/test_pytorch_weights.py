@@ -149,7 +149,7 @@ def test_no_code_runs(tmp_path):
 
 
 def test_what_does_not_fit_is_refused():
-    state, dense = nn.Linear(3, 3).state_dict(), stack((3,), layers.Dense(3))
+    state, dense = nn.Sequential(nn.Linear(3, 3)).state_dict(), stack((3,), layers.Dense(3))
     refused(dense, {"model": state, "ema": state}, "Several scopes")
     deep = nn.ModuleList([nn.ModuleDict({"fc": nn.Linear(3, 3)}) for _ in range(3)]).state_dict()
     refused(stack((3,), *(layers.Dense(3, name=f"{i}_fc") for i in "01")), deep, "more layers")

@@ -10,7 +10,7 @@ import keras
 from keras_fusednorm.cli import terminal, writers
 from keras_fusednorm.errors import CheckpointError, LoadWarning, OptimizerStateWarning
 from keras_fusednorm.rewrites.graph import walk
-from keras_fusednorm.rewrites.unfuse import to_stock
+from keras_fusednorm.rewrites.unfuse import to_stock, unfuse
 from keras_fusednorm.tables import printable
 from keras_fusednorm.weights import matching, readers
 from keras_fusednorm.weights.contents import Contents, SavedLayer
@@ -31,11 +31,11 @@ def run(arguments: argparse.Namespace) -> None:
         model, report = _given(arguments.model) if arguments.model else _model_in(arguments)
         progress.update(task, description="Reading the weights", advance=1)
         if report is None:
-            model = _stock(model, wire_masks=whole)
+            # To PyTorch, a packed stack is one module.
+            model = model if destination.suffix == ".safetensors" else _stock(model, whole)
             report = load_weights(model, arguments.source, arguments.scope, arguments.forget_bias)
-        if report.optimizer != "carried over":
-            # Uncompiled: a fresh optimizer's zeros must not pass for state.
-            model = to_stock(model) if getattr(model, "compiled", False) else model
+        if report.optimizer != "carried over" and getattr(model, "compiled", False):
+            model = unfuse(model)  # Uncompiled: fresh zeros must not pass for state.
         if whole and (ours := _our_parts(model)):
             raise NotImplementedError(
                 f"Stock Keras has no {', '.join(ours)}, so it could not open a .keras file of this "

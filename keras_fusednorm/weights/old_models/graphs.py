@@ -7,6 +7,7 @@ from typing import Any
 import keras
 from keras import layers, ops
 
+from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.errors import CheckpointError
 from keras_fusednorm.weights.contents import HARD_SIGMOID_RATIO, grouped
 from keras_fusednorm.weights.old_models import operations
@@ -21,85 +22,77 @@ _CONSTANT = "_CONSTANT_VALUE"
 def rebuild(config: Config, keras_version: int, custom_objects: Mapping[str, Any]) -> keras.Model:
     if configs.members(config) is None:
         raise CheckpointError(f"Its model is a {config['class_name']}, whose code it does not hold.")
-    model = _Builder(keras_version, custom_objects).model(decode(config))
+    config = decode(config)
+    model = _Builder(keras_version, custom_objects, _passes_masks_on(config)).model(config)
     if not model.built:
         raise CheckpointError("It does not record the shape of its model's input.")
     return model
 
 
 class _Builder:
-    def __init__(self, keras_version: int, custom_objects: Mapping[str, Any]) -> None:
-        self._maker, self._custom = Maker(keras_version, custom_objects, self._wrapped), custom_objects
+    """With `flat`, it makes one Functional model, whose config says where each mask goes."""
+
+    def __init__(self, keras_version: int, custom_objects: Mapping[str, Any], flat: bool) -> None:
+        self._maker = Maker(keras_version, custom_objects, self._wrapped)
+        self._custom, self._flat = custom_objects, flat
 
     def model(self, entry: Config) -> keras.Model:
-        members = configs.members(entry) or []
-        config = entry["config"] if isinstance(entry["config"], dict) else {}
         title = name(configs.name_of(entry)) or None
-        if "input_layers" in config:
-            return self._functional(members, config, title)
-        return self._sequential(members, config.get("build_input_shape"), title)
-
-    def _sequential(self, members: list[Config], shape: Any, title: str | None) -> keras.Model:
-        first = members[0]
-        while inner := first["class_name"] == "Sequential" and configs.members(first):
-            first = inner[0]
-        steps = [s for e in members if e["class_name"] != "InputLayer" for s in self._steps(e)]
-        if members[0]["class_name"] == "Merge":  # Keras 1 joined whole models so.
-            branches = [self.model(branch) for branch in members[0]["config"]["layers"]]
-            inputs = x = [keras.Input(batch_shape=branch.input_shape) for branch in branches]
+        if "input_layers" in entry["config"]:
+            inputs = _inputs(entry["config"])
+            return keras.Model(inputs, self._graph(entry["config"])(inputs), name=title)
+        first, steps = (configs.members(entry) or [])[0], self._chain(entry)
+        if first["class_name"] == "Merge":  # Keras 1 joined whole models so.
+            branches = [self.model(branch) for branch in first["config"]["layers"]]
+            inputs = [keras.Input(batch_shape=branch.input_shape) for branch in branches]
             x = [branch(each) for branch, each in zip(branches, inputs)]
         else:
-            holder = first["config"].get("layer", first)["config"] | first["config"]
-            shape = holder.get("batch_input_shape") or shape
-            shape = shape or (isinstance(steps[0], keras.Model) and getattr(steps[0], "input_shape", None))
-            is_input = first["class_name"] == "InputLayer"
-            inputs = x = _input(holder if is_input else {"batch_input_shape": shape}) if shape else None
-            if all(isinstance(step, keras.Layer) for step in steps):
-                return keras.Sequential([inputs] * bool(shape) + steps, name=title)
+            inputs = x = _first_input(entry)
+            if all(isinstance(s, keras.Layer) for s in steps) and (x is None or not self._flat):
+                return keras.Sequential([x] * (x is not None) + steps, name=title)
         for step in steps:
-            x = step(x)
+            x = _call(step, x, {})
         return keras.Model(inputs, x, name=title)
 
-    def _functional(self, members: list[Config], config: Config, title: str | None) -> keras.Model:
-        entries = {entry.get("name") or entry["config"]["name"]: entry for entry in members}
+    def _chain(self, sequential: Config) -> list[Step]:
+        members = configs.members(sequential) or []
+        return [s for e in members if e["class_name"] != "InputLayer" for s in self._steps(e)]
+
+    def _graph(self, config: Config) -> Step:
+        entries = {_key(entry): entry for entry in config["layers"]}
         nodes = {(key, i): node for key, e in entries.items() for i, node in enumerate(e["inbound_nodes"])}
+        steps = {key: self._steps(e) for key, e in entries.items() if e["class_name"] != "InputLayer"}
         # Some releases count a nested model's own graph as its first call.
         used = grouped(_references([*nodes.values(), config["output_layers"]], entries), lambda r: r[0])
         skipped = {key: min(reference[1] for reference in found) for key, found in used.items()}
-        values: dict[tuple[str, int], list[Any]] = {
-            (key, 0): [_input(entry["config"])]
-            for key, entry in entries.items()
-            if entry["class_name"] == "InputLayer"
-        }
+        values: dict[tuple[str, int], list[Any]] = {}
 
         def node_of(reference: list[Any]) -> tuple[str, int]:
             return reference[0], reference[1] - skipped.get(reference[0], 0)
 
-        def resolve(value: Any) -> Any:
-            if _is_reference(value, entries):
-                if value[0] == _CONSTANT:
-                    return value[2]
-                return values[node_of(value)][value[2]]
-            if isinstance(value, dict):
-                return {key: resolve(item) for key, item in value.items()}
-            return type(value)(map(resolve, value)) if isinstance(value, list | tuple) else value
+        def resolve(structure: Any) -> Any:
+            return _replace(structure, entries, lambda r: r[2] if r[0] == _CONSTANT else values[node_of(r)][r[2]])
 
-        steps = {key: self._steps(e) for key, e in entries.items() if e["class_name"] != "InputLayer"}
-        needs = {key: [node_of(r) for r in _references(node, entries)] for key, node in nodes.items()}
-        for key in graphlib.TopologicalSorter(needs).static_order():
-            if key in nodes:
+        def run(inputs: Any, **_: Any) -> Any:
+            given = keras.tree.flatten(_replace(config["input_layers"], entries, lambda r: r[0]))
+            values.update({(key, 0): [x] for key, x in zip(given, keras.tree.flatten(inputs))})
+            needs = {key: map(node_of, _references(node, entries)) for key, node in nodes.items()}
+            for key in filter(nodes.__contains__, graphlib.TopologicalSorter(needs).static_order()):
                 x, options = _unwrapped(resolve(nodes[key])), resolve(_options(nodes[key], entries))
                 for step in steps[key[0]]:
                     x, options = _call(step, x, options), {}
                 is_shape = isinstance(x, tuple) and not any(map(keras.backend.is_keras_tensor, x))
                 values[key] = [x] if is_shape or x is None else keras.tree.flatten(x)
-        ends = (_unwrapped(resolve(config[side])) for side in ("input_layers", "output_layers"))
-        return keras.Model(*ends, name=title)
+            return _unwrapped(resolve(config["output_layers"]))
+
+        return run
 
     def _steps(self, entry: Config) -> list[Step]:
         kind, config = entry["class_name"], entry["config"]
         if kind != "Merge" and configs.members(entry) is not None:
-            return [self.model(entry)]
+            if not self._flat:
+                return [self.model(entry)]
+            return [self._graph(config)] if "input_layers" in config else self._chain(entry)
         if kind in operations.KINDS:
             return [self._custom.get(config["name"]) or operations.make(kind, config)]
         recurrent = config.get("layer", entry)["config"] if kind == "Bidirectional" else config
@@ -115,10 +108,43 @@ class _Builder:
         return [layer]
 
     def _wrapped(self, entry: Config) -> keras.Layer:
-        steps = self._steps(entry)
+        steps = self._steps(entry) if configs.members(entry) is None else [self.model(entry)]
         if not all(isinstance(step, keras.Layer) for step in steps):
             raise refusal(entry["class_name"], entry["config"], "is no layer in Keras 3, so none can wrap it")
         return steps[0] if len(steps) == 1 else keras.Sequential(steps)
+
+
+def _passes_masks_on(config: Config) -> bool:
+    """Whether a mask may have to pass a layer that drops it in some releases of Keras 3."""
+    text = repr(config)
+    has_masks = "'mask_zero': True" in text or "'class_name': 'Masking'" in text
+    return has_masks and ("'return_sequences': True" in text or "'TimeDistributed'" in text)
+
+
+def _key(entry: Config) -> str:
+    return entry.get("name") or entry["config"]["name"]
+
+
+def _inputs(config: Config) -> Any:
+    entries = {_key(entry): entry for entry in config["layers"]}
+    return _unwrapped(_replace(config["input_layers"], entries, lambda r: _input(entries[r[0]]["config"])))
+
+
+def _first_input(entry: Config) -> Any:
+    """A Sequential model's, which its first layer may have been given. None if none was."""
+    config = entry["config"]
+    if entry["class_name"] == "InputLayer":
+        return _input(config)
+    if "input_layers" in config:
+        return _inputs(config)
+    inner = (configs.members(entry) or [None])[0]
+    options = config if isinstance(config, dict) else {}
+    if shape := options.get("batch_input_shape"):
+        return _input({"batch_input_shape": shape, "dtype": options.get("input_dtype")})
+    found = _first_input(inner) if (inner := inner or options.get("layer")) else None
+    if found is None and (shape := options.get("build_input_shape")):
+        return _input({"batch_input_shape": shape})
+    return found
 
 
 def _input(config: Config) -> keras.KerasTensor:
@@ -133,7 +159,12 @@ def _input(config: Config) -> keras.KerasTensor:
 def _call(step: Step, x: Any, options: Config) -> Any:
     if isinstance(step, layers.RNN | layers.Bidirectional) and isinstance(x, list):
         x, options = x[0], {**options, "initial_state": x[1:]}
-    return step(x, **options)
+    y = step(x, **{key: value for key, value in options.items() if value is not None})
+    keeps_steps = isinstance(step, layers.TimeDistributed) or getattr(step, "return_sequences", False)
+    if keeps_steps and (mask := internals.mask_of(x)) is not None:
+        for sequences in keras.tree.flatten(y)[: 2 if getattr(step, "merge_mode", "") is None else 1]:
+            internals.set_mask(sequences, mask)
+    return y
 
 
 def _time_major(layer: Step, sequences: bool) -> Step:
@@ -167,6 +198,16 @@ def _references(value: Any, entries: Mapping[str, Any], constants: bool = False)
     if isinstance(value, list | tuple | dict):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _references(item, entries, constants)
+
+
+def _replace(value: Any, entries: Mapping[str, Any], by: Callable[[list[Any]], Any]) -> Any:
+    if _is_reference(value, entries):
+        return by(value)
+    if isinstance(value, dict):
+        return {key: _replace(item, entries, by) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(_replace(item, entries, by) for item in value)
+    return value
 
 
 def _options(node: Any, entries: Mapping[str, Any]) -> Config:

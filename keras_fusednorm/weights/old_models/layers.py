@@ -79,6 +79,8 @@ class Maker:
         if key in ("layer", "backward_layer", "cell"):
             return self.inner(value)
         if key.endswith("activation"):
+            if isinstance(value, dict) and value["class_name"] == "function":
+                value = value["config"]
             if isinstance(value, dict):
                 return self.inner(value)
             if custom := self._custom(value):
@@ -133,8 +135,7 @@ def decode(value: Any) -> Any:
 @functools.cache
 def _arguments_of(kind: type) -> frozenset[str]:
     """A layer hands on what it does not name, but only to `Layer` itself or to `RNN`."""
-    bases = [kind, *(base for base in (keras.Layer, layers.RNN) if issubclass(kind, base))]
-    if kind.__name__.startswith("SpatialDropout"):
-        bases.append(layers.Dropout)
-    found = {name for base in bases for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
-    return frozenset(found - {"self", "kwargs"})
+    own = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
+    bases = [base for base in (keras.Layer, layers.RNN) if issubclass(kind, base) and "kwargs" in own]
+    found = {name for base in bases for name in inspect.signature(base.__init__).parameters}
+    return frozenset({*own, *found} - {"self", "kwargs"})

@@ -137,7 +137,7 @@ def make(kind: str, config: Config) -> Callable[..., Any]:
             for place, value in sorted(config.get("constants", {}).items()):
                 arguments.insert(int(place), value)
         known = inspect.signature(function).parameters
-        options = {k: v for k, v in options.items() if k != "name" and (v or (k in known and v is not None))}
+        options = {k: v for k, v in options.items() if k != "name" and (k in known or v is not False)}
         try:
             return function(*arguments, **options)
         except (TypeError, ValueError) as error:

@@ -29,7 +29,7 @@ WITHOUT_EFFECT = frozenset({
     "batch_input_shape", "input_shape", "input_dtype", "input_dim", "input_length", "sparse", "ragged",
     "fused", "implementation", "enable_caching_device", "query_shape", "key_shape", "value_shape",
     "kernel_initializer", "kernel_regularizer", "kernel_constraint", "robust_masking",
-    "softmax_robust_masking", "vocabulary_size", "has_input_vocabulary",
+    "softmax_robust_masking", "vocabulary_size", "has_input_vocabulary", "rng_type", "trainable",
 })  # fmt: skip
 # Those that changed nothing at this value, as they do at None.
 DEFAULTS = {

@@ -32,16 +32,16 @@ def layers_of(model: Any, names: Names = ()) -> Iterator[tuple[Names, dict[str, 
         yield from [(chain, entry)] if members(entry) is None else layers_of(entry, chain)
 
 
-def settings_of(entry: dict[str, Any], backward: bool, keras_version: int) -> dict[str, Any]:
+def settings_of(entry: dict[str, Any], backward: bool, cell: int, keras_version: int) -> dict[str, Any]:
+    """`cell` counts the cells of a stack, and is 0 for any other layer."""
     config = entry["config"]
     while isinstance(
         inner := (backward and config.get("backward_layer")) or config.get("layer") or config.get("cell"),
         dict,
     ):
         config = inner["config"]
-    if cells := config.get("cells"):  # Of a stack, only what its cells agree on.
-        first, *rest = (settings_of(cell, False, keras_version) for cell in cells)
-        return {k: v for k, v in first.items() if all(other.get(k) == v for other in rest)}
+    if cells := config.get("cells"):
+        config = cells[cell % len(cells)]["config"]
     found = {_KERAS1.get(k, k): v for k, v in config.items() if _KERAS1.get(k, k) in _SETTINGS}
     old = keras_version < 3
     return {k: OLD_HARD_SIGMOID if old and v == "hard_sigmoid" else v for k, v in found.items()}

@@ -1,6 +1,7 @@
 """The `.h5` files of Keras 1 and Keras 2, with or without their model."""
 
 import collections
+import itertools
 import json
 import re
 from collections.abc import Iterator
@@ -86,6 +87,7 @@ def _layers(name: str, group: dict[str, Stored], entries: _Entries, version: int
     for level in (2, 3):  # Weights go by a wrapper's name, where it has made them.
         by_name = grouped(enumerate(entries), lambda item, n=level: item[1][0][-n:][0]) | by_name  # type: ignore[misc]
     layers, places = [], {}
+    counts: dict[int | None, Iterator[int]] = collections.defaultdict(itertools.count)
     for owner, weights in owners.items():
         weights, conversion = keras1.convert(weights) if is_keras1 else cells.from_keras2(weights) or (weights, "")
         (inner, backward), recurrent = _split_direction(owner), "recurrent_kernel" in weights
@@ -101,7 +103,7 @@ def _layers(name: str, group: dict[str, Stored], entries: _Entries, version: int
             backward=recurrent and backward,
             conversion=conversion,
             dialect="keras1" if is_keras1 else "",
-            settings=configs.settings_of(entry, backward, version) if entry else {},
+            settings=configs.settings_of(entry, backward, next(counts[place]), version) if entry else {},
         )
         layers.append(layer)
         places[layer] = place

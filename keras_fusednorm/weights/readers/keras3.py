@@ -1,8 +1,9 @@
 """Keras 3's `.weights.h5`, alone, in shards or inside a `.keras` file."""
 
 import collections
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import h5py
@@ -43,6 +44,7 @@ def read(files: Sequence[h5py.File], tensors: dict[str, Stored], config: Any) ->
         return (*outer, name) if (name := name_of(path)) else outer
 
     entries = dict(configs.layers_of(config or {}))
+    counts: dict[Names, Iterator[int]] = collections.defaultdict(itertools.count)
     contents = Contents("keras3-h5", [], list(tensors), model_config=config, keras_version=3)
     for path, weights in groups.items():
         if path == "optimizer":
@@ -52,7 +54,7 @@ def read(files: Sequence[h5py.File], tensors: dict[str, Stored], config: Any) ->
         owner, backward = _CELL.sub("", path), "backward_layer" in path.split("/")
         scope = parent(parent(owner)) if leaf(parent(owner)) == "layers" else owner
         names, series = names_of(owner), without_numbers(path)
-        settings = configs.settings_of(entries[names], backward, 3) if names in entries else {}
+        settings = configs.settings_of(entries[names], backward, next(counts[names]), 3) if names in entries else {}
         contents.layers.append(
             SavedLayer(path, scope, weights, names, series, owner != path, backward, settings=settings)
         )
