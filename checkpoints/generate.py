@@ -11,7 +11,6 @@ from pathlib import Path
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 import keras_fusednorm as kf
 
@@ -26,6 +25,13 @@ def _fused_model() -> keras.Layer:
     return kf.fuse(keras.Model(x, y, name="block"))
 
 
+def _fused_transformer_block() -> keras.Layer:
+    x = keras.Input((3, 4))
+    total = keras.layers.Add()([x, keras.layers.Dense(4, name="dense")(x)])
+    y = keras.layers.Multiply()([keras.layers.LayerNormalization(name="norm")(total), total])
+    return kf.fuse(keras.Model(x, y, name="block"))
+
+
 CASES: dict[str, Callable[[], keras.Layer]] = {
     "FusedBatchNormalization": lambda: kf.FusedBatchNormalization(activation="relu"),
     "FusedGroupNormalization": lambda: kf.FusedGroupNormalization(
@@ -37,6 +43,12 @@ CASES: dict[str, Callable[[], keras.Layer]] = {
     "PackedGRU": lambda: kf.PackedGRU(2, bidirectional=True),
     "PackedSimpleRNN": lambda: kf.PackedSimpleRNN(2, activation="relu"),
     "fuse": _fused_model,
+    "FusedLayerNormalization": lambda: kf.FusedLayerNormalization([1, 2], epsilon=1e-2),
+    "FusedRMSNormalization": lambda: kf.FusedRMSNormalization(epsilon=1e-2),
+    "fuse_pre_add": _fused_transformer_block,
+    "PackedLSTM_stock_arguments": lambda: kf.PackedLSTM(
+        2, use_bias=False, go_backwards=True, kernel_regularizer="l2"
+    ),
 }
 
 
@@ -66,6 +78,8 @@ def named_weights(model: keras.Model) -> dict[str, np.ndarray]:
 
 
 def write(case: str) -> None:
+    import tensorflow as tf  # The tests read these cases where it is absent.
+
     model, folder = build(case), FOLDER / case
     values = {name: golden_value(name, w.shape) for name, w in named_weights(model).items()}
     *own, kernel, bias = values

@@ -21,8 +21,12 @@ _walk_saveable = private(
 save_model = private("keras.src.saving.saving_lib", "save_model", "`convert`")  # Takes a stream.
 snake_case = private("keras.src.utils.naming", "to_snake_case", "Matching a file's layers")
 # JAX's tensors take no attributes, so Keras keeps their masks elsewhere.
-mask_of = private("keras.src.backend.common.masking", "get_keras_mask", "A mask beside a second input")
-set_mask = private("keras.src.backend.common.masking", "set_keras_mask", "A mask in a chain of layers")
+mask_of = private(
+    "keras.src.backend.common.masking", "get_keras_mask", "A mask beside a second input"
+)
+set_mask = private(
+    "keras.src.backend.common.masking", "set_keras_mask", "A mask in a chain of layers"
+)
 
 # ---- Layers and their variables
 

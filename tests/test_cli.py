@@ -70,7 +70,9 @@ def test_bad_data(cli, zipped, tmp_path):
 
 @pytest.mark.slow
 def test_bench_times_a_model_of_the_users(cli, tmp_path):
-    stack((None, 8), layers.DepthwiseConv1D(3), layers.BatchNormalization()).save(tmp_path / "m.keras")
+    stack((None, 8), layers.DepthwiseConv1D(3), layers.BatchNormalization()).save(
+        tmp_path / "m.keras"
+    )
     assert "--shape" in cli("bench", tmp_path / "m.keras", status=1)
     out = cli("bench", tmp_path / "m.keras", "--shape", "4x9x8", "--rounds", 1, "--json")
     (suite,) = json.loads(out)["suites"].values()
@@ -156,7 +158,12 @@ def test_converted_files_open_without_this_package_and_keep_the_optimizer(cli, t
     assert_close(list(np.load(tmp_path / "weights.npz").values()), 2 * canonical(model))
 
 
-DESTINATIONS = ["out.weights.h5", "out.keras", "out.safetensors", *["out"] * (BACKEND == "tensorflow")]
+DESTINATIONS = [
+    "out.weights.h5",
+    "out.keras",
+    "out.safetensors",
+    *["out"] * (BACKEND == "tensorflow"),
+]
 
 
 @pytest.mark.parametrize("name", DESTINATIONS)

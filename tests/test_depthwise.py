@@ -313,7 +313,9 @@ def squeeze_and_excite(x, spelling):
     x = convolution(channels, 1)(x)
     if spelling == "efficientnet":
         scale = layers.Reshape((*[1] * rank, channels))(pool()(x))
-        scale = convolution(channels, 1, activation="sigmoid")(convolution(2, 1, activation="swish")(scale))
+        scale = convolution(channels, 1, activation="sigmoid")(
+            convolution(2, 1, activation="swish")(scale)
+        )
         return [layers.Multiply()([x, scale]), x]
     scale = layers.ReLU()(convolution(2, 1, use_bias=False)(pool(keepdims=True)(x)))
     return layers.ReLU(6.0)(convolution(channels, 1)(scale) + 3.0) * (1 / 6) * x

@@ -3,10 +3,10 @@
 import keras
 import numpy as np
 import pytest
-import tensorflow as tf
 
 import keras_fusednorm as kf
 from checkpoints import generate
+from tests.frameworks import BACKEND
 from tests.helpers import assert_close, assert_same
 from tests.test_layers import PUBLIC_LAYERS
 
@@ -24,7 +24,11 @@ def test_every_public_layer_has_a_golden_file():
 def test_golden_files_open(case, how):
     folder, model = generate.FOLDER / case, generate.build(case)
     if how == "checkpoint":
-        tf.train.Checkpoint(model=model).read(str(folder / "checkpoint")).assert_consumed()
+        if BACKEND != "tensorflow":
+            pytest.skip("only TensorFlow restores its checkpoints")
+        pytest.importorskip("tensorflow").train.Checkpoint(model=model).read(
+            str(folder / "checkpoint")
+        ).assert_consumed()
     elif how == "h5":
         model.load_weights(folder / "model.weights.h5")
     elif how == "keras":
@@ -32,6 +36,7 @@ def test_golden_files_open(case, how):
             pytest.skip("Keras does not open the configs of its own later releases")
         model = keras.saving.load_model(folder / "model.keras")
     else:
+        pytest.importorskip("tensorflow")
         assert kf.load_weights(model, folder / "checkpoint").left_over == []
 
     weights = generate.named_weights(model)

@@ -47,7 +47,10 @@ NOT_ALONE = {
     "Layer", "InputLayer", "Wrapper", "AbstractRNNCell", "GRUCell", "LSTMCell", "SimpleRNNCell",
     "StackedRNNCells", "DenseFeatures", "HashedCrossing", "IntegerLookup", "StringLookup", "TextVectorization",
 }  # fmt: skip
-NAMES = sorted({c.__name__ for c in vars(L).values() if inspect.isclass(c) and issubclass(c, L.Layer)} - NOT_ALONE)
+NAMES = sorted(
+    {c.__name__ for c in vars(L).values() if inspect.isclass(c) and issubclass(c, L.Layer)}
+    - NOT_ALONE
+)
 
 
 @pytest.fixture(autouse=True)
@@ -58,7 +61,13 @@ def _in_an_empty_folder(tmp_path, monkeypatch):
 def of_one_layer(name):
     shape = BY_RANK.get(name.removesuffix("Transpose")[-2:], STEPS)
     shape = (3, *shape) if "ConvLSTM" in name else shape
-    default = [2] if name.startswith("Depthwise") else [2, 2] if "Conv" in name else [0.1] * ("Dropout" in name)
+    default = (
+        [2]
+        if name.startswith("Depthwise")
+        else [2, 2]
+        if "Conv" in name
+        else [0.1] * ("Dropout" in name)
+    )
     shape, *arguments = (ARGUMENTS | REFUSED).get(name, (shape, *default))
     layer = getattr(L, name)(*arguments)
     if shape in ("two", "attention"):
@@ -71,7 +80,11 @@ def of_one_layer(name):
 def data_for(old):
     def values(index, x):
         shape = [size or 2 for size in x.shape]
-        return np.tile(np.array([3, 1, 4, 0, 0], "int32"), (2, 1)) if x.dtype.is_integer else array(shape, index)
+        return (
+            np.tile(np.array([3, 1, 4, 0, 0], "int32"), (2, 1))
+            if x.dtype.is_integer
+            else array(shape, index)
+        )
 
     return tf.nest.pack_sequence_as(old.input, [values(*item) for item in enumerate(old.inputs)])
 
@@ -81,12 +94,14 @@ def check(old, **options):
     with no_doubts():
         new = kf.load_model("old.h5", **options)
     x = data_for(old)
-    expected = [y.numpy() for y in tf.nest.flatten(old(x))]
-    assert_close(keras.tree.flatten(new(x)), expected)
+    expected = [y.numpy() for y in tf.nest.flatten(old(x, training=False))]
+    assert_close(keras.tree.flatten(new(x, training=False)), expected)
     if not options:
         assert all(type(layer).__module__.startswith("keras.") for _, layer in walk(new))
         new.save("new.keras")
-        assert_close(keras.tree.flatten(keras.saving.load_model("new.keras")(x)), expected)
+        assert_close(
+            keras.tree.flatten(keras.saving.load_model("new.keras")(x, training=False)), expected
+        )
     return new
 
 
@@ -106,21 +121,32 @@ def test_every_layer(name, monkeypatch):
 def shared_and_nested(x):
     inner = k.Input(STEPS)
     frozen, last = L.Dense(4, trainable=False, name="conv1/a"), L.TimeDistributed(L.Dense(4))
-    rest = k.Sequential([L.BatchNormalization(), L.Bidirectional(L.LSTM(2, return_sequences=True)), last])
-    base, dense = k.Model(inner, [rest(frozen(inner)), L.MultiHeadAttention(2, 2)(inner, inner)]), L.Dense(4, name="a/b")
+    rest = k.Sequential(
+        [L.BatchNormalization(), L.Bidirectional(L.LSTM(2, return_sequences=True)), last]
+    )
+    base, dense = (
+        k.Model(inner, [rest(frozen(inner)), L.MultiHeadAttention(2, 2)(inner, inner)]),
+        L.Dense(4, name="a/b"),
+    )
     return {"first": base(dense(x))[1], "second": dense(base(dense(x))[0])}
 
 
 def encoder_and_decoder(x):
     _, *states = L.Bidirectional(L.LSTM(3, return_state=True))(x)
-    return L.Bidirectional(L.LSTM(3), backward_layer=L.LSTM(3, "relu", go_backwards=True))(x, initial_state=states)
+    return L.Bidirectional(L.LSTM(3), backward_layer=L.LSTM(3, "relu", go_backwards=True))(
+        x, initial_state=states
+    )
 
 
 def arithmetic(x):
     first, second = tf.split((1 - x) * 2 + x[:, :1] / 3, [1, -1], -1)
     y = tf.reshape(tf.concat([tf.nn.relu6(second), -first], -1), (tf.shape(x)[0], 2, -1))
     y = tf.matmul(y, y, transpose_b=True) * [1.0, 2.0]
-    return [tf.reduce_mean(tf.cast(y > 0, "float32"), axis=1), y[..., ::2, None], tf.pad(y, [[0, 0], [1, 0], [0, 2]])]
+    return [
+        tf.reduce_mean(tf.cast(y > 0, "float32"), axis=1),
+        y[..., ::2, None],
+        tf.pad(y, [[0, 0], [1, 0], [0, 2]]),
+    ]
 
 
 GRAPHS = {
@@ -151,7 +177,13 @@ def test_a_mask_reaches_every_layer(first):
         "Sequential": lambda: k.Sequential([lower]),
         "Functional": lambda: k.Model(x := k.Input((5, 3)), lower(x)),
     }[first]()
-    parts = [L.Embedding(9, 3, mask_zero=True), lower, L.TimeDistributed(L.Dense(3)), L.Dropout(0.1), L.GRU(2)]
+    parts = [
+        L.Embedding(9, 3, mask_zero=True),
+        lower,
+        L.TimeDistributed(L.Dense(3)),
+        L.Dropout(0.1),
+        L.GRU(2),
+    ]
     check(k.Sequential([k.Input((5,), dtype="int32"), *parts]))
 
 
@@ -169,7 +201,14 @@ def test_custom_objects():
     def cubed(x):
         return x * x * x
 
-    old = k.Sequential([k.Input(FLAT), define(L.Layer)(), L.Lambda(lambda x: x + 1, name="more"), L.Dense(2, cubed)])
+    old = k.Sequential(
+        [
+            k.Input(FLAT),
+            define(L.Layer)(),
+            L.Lambda(lambda x: x + 1, name="more"),
+            L.Dense(2, cubed),
+        ]
+    )
     given = {"Scale": define(keras.Layer), "more": lambda x: x + 1, "cubed": cubed}
     check(old, custom_objects=given)
     for name in given:
@@ -210,10 +249,17 @@ def test_a_keras_1_model_from_theano():
     }  # fmt: skip
 
     def by_gate(values, gates):
-        return {f"{p}_{g}": block for p, v in zip("WUb", values) for g, block in zip(gates, np.split(v, len(gates), -1))}
+        return {
+            f"{p}_{g}": block
+            for p, v in zip("WUb", values)
+            for g, block in zip(gates, np.split(v, len(gates), -1))
+        }
 
     write_keras1(
-        {"class_name": "Sequential", "config": [{"class_name": c, "config": {"name": c, **v}} for c, v in config.items()]},
+        {
+            "class_name": "Sequential",
+            "config": [{"class_name": c, "config": {"name": c, **v}} for c, v in config.items()],
+        },
         {
             "Convolution2D": {"W": conv[0][::-1, ::-1], "b": conv[1]},
             "BatchNormalization": dict(zip(("gamma", "beta", "running_mean", "running_std"), norm)),

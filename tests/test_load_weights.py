@@ -13,7 +13,16 @@ from keras import layers
 
 import keras_fusednorm as kf
 from tests import legacy
-from tests.helpers import PUBLIC, array, assert_close, assert_same, canonical, normal, scramble, wide
+from tests.helpers import (
+    PUBLIC,
+    array,
+    assert_close,
+    assert_same,
+    canonical,
+    normal,
+    scramble,
+    wide,
+)
 from tests.loading import refused, write_checkpoint, write_tf1
 
 TEXTGENRNN = PUBLIC / "textgenrnn"
@@ -51,7 +60,9 @@ def test_a_cudnn_buffer_is_a_packed_layers_buffer(name):
     layer.buffer.assign(case.io["flat"])
     y, *states = layer(case.io["x"])
     expected = np.stack([case.io[key] for key in ("h", "c") if key in case.io], axis=1)
-    assert_close([y, np.reshape([*map(wide, states)], expected.shape)], [case.io["y"], expected], 1e-5)
+    assert_close(
+        [y, np.reshape([*map(wide, states)], expected.shape)], [case.io["y"], expected], 1e-5
+    )
 
 
 @pytest.mark.skipif(

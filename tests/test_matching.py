@@ -49,7 +49,16 @@ def save(model, how):
     return how
 
 
-FORMATS = ["m.weights.h5", "m.keras", "m.h5", "checkpoint", "export", "tf1", "state dict", "m.safetensors"]
+FORMATS = [
+    "m.weights.h5",
+    "m.keras",
+    "m.h5",
+    "checkpoint",
+    "export",
+    "tf1",
+    "state dict",
+    "m.safetensors",
+]
 
 
 def build(k, plan, named, made, frozen):
@@ -58,7 +67,9 @@ def build(k, plan, named, made, frozen):
     parts = {}
     for i in sorted(range(len(plan)), key=lambda _: made.random()):
         sizes = [3] * (plan[i] == 0)
-        parts[i] = kinds[plan[i]](*sizes, name=f"{'zyxwvu'[i]}{i}" if named[i] else None, trainable=not frozen[i])
+        parts[i] = kinds[plan[i]](
+            *sizes, name=f"{'zyxwvu'[i]}{i}" if named[i] else None, trainable=not frozen[i]
+        )
     ordered = [parts[i] for i in range(len(plan))]
     nested = k.Sequential([k.Input((3,)), *ordered[1:-1]])
     return k.Sequential([k.Input((3,)), ordered[0], nested, ordered[-1]]), ordered
@@ -69,7 +80,13 @@ FLAGS = st.lists(st.booleans(), min_size=6, max_size=6)
 
 @pytest.mark.parametrize("how", [*FORMATS, "old.h5", "old_weights.h5", "old_weights"])
 @settings(max_examples=8)
-@given(st.lists(st.sampled_from([0, 0, 1, 2]), min_size=4, max_size=6), FLAGS, FLAGS, FLAGS, st.integers(0, 99))
+@given(
+    st.lists(st.sampled_from([0, 0, 1, 2]), min_size=4, max_size=6),
+    FLAGS,
+    FLAGS,
+    FLAGS,
+    st.integers(0, 99),
+)
 def test_random_models_load_exactly_or_loudly(how, plan, named, frozen, frozen_now, seed):
     old = how.startswith("old")
     k = pytest.importorskip("tf_keras") if old else keras
@@ -79,12 +96,21 @@ def test_random_models_load_exactly_or_loudly(how, plan, named, frozen, frozen_n
     if old:
         (source.save if how == "old.h5" else source.save_weights)(how)
     model, found = build(keras, plan, named, random.Random(-seed - 100), frozen_now)
-    must_be_exact = all(named) or how in ("m.weights.h5", "m.keras", "checkpoint", "export", "old.h5", "old_weights")
+    must_be_exact = all(named) or how in (
+        "m.weights.h5",
+        "m.keras",
+        "checkpoint",
+        "export",
+        "old.h5",
+        "old_weights",
+    )
     with contextlib.nullcontext() if must_be_exact else contextlib.suppress(kf.CheckpointError):
         report = kf.load_weights(model, how if old else save(source, how))
         assert not (must_be_exact and report.guesses)
         if not report.guesses:
-            assert_same(*([w for layer in side for w in layer.get_weights()] for side in (found, expected)))
+            assert_same(
+                *([w for layer in side for w in layer.get_weights()] for side in (found, expected))
+            )
 
 
 @pytest.mark.parametrize("how", FORMATS)
@@ -153,7 +179,9 @@ def test_attributes_are_names_too(how):
 def test_a_guess_is_reported_and_warned_of():
     path = write_tf1("tf1", {f"up{i}/kernel": array((3, 3), i) for i in (3, 2, 1)})
     with pytest.warns(kf.LoadWarning, match="order of the numbers"):
-        report = kf.load_weights(stack((3,), *(layers.Dense(3, use_bias=False) for _ in "abc")), path)
+        report = kf.load_weights(
+            stack((3,), *(layers.Dense(3, use_bias=False) for _ in "abc")), path
+        )
     assert "A guess" in str(report)
 
 
@@ -267,14 +295,19 @@ def test_a_buffer_under_another_name():
 @pytest.mark.parametrize("shards", [1, 2])
 def test_v1_checkpoints(shards, tmp_path):
     case, tf = legacy.Case("tf18_lstm_1l"), pytest.importorskip("tensorflow")
-    items, names = list(tensors_of(case).items()), ["net", "net-00000-of-00002", "net-00001-of-00002"]
+    items, names = (
+        list(tensors_of(case).items()),
+        ["net", "net-00000-of-00002", "net-00001-of-00002"],
+    )
     for index, name in enumerate(names[:1] if shards == 1 else names[1:]):
         keys, values = zip(*items[index::shards])
         tf.raw_ops.Save(filename=name, tensor_names=keys, data=values)
     for path in (tmp_path, "net", name):
         kf.load_weights(model := case.model(), path)
         case.check(model)
-    (tmp_path / "checkpoint").write_text(f'model_checkpoint_path: "net{"-?????-of-00002" * (shards - 1)}"')
+    (tmp_path / "checkpoint").write_text(
+        f'model_checkpoint_path: "net{"-?????-of-00002" * (shards - 1)}"'
+    )
     assert kf.load_weights(model, tmp_path).format == "tf1-name"
 
 
@@ -283,9 +316,15 @@ def test_keras_1_from_both_back_ends():
     def make():
         parts = [layers.BatchNormalization(axis=1, name="bn_0_freq")]
         for i, filters in enumerate((64, 128, 128, 128), 1):
-            parts += [layers.Conv2D(filters, 3, padding="same", name=f"conv{i}"), layers.BatchNormalization(name=f"bn{i}")]
+            parts += [
+                layers.Conv2D(filters, 3, padding="same", name=f"conv{i}"),
+                layers.BatchNormalization(name=f"bn{i}"),
+            ]
         parts += [layers.MaxPooling2D((96, 1)), layers.Reshape((-1, 128))]
-        parts += [layers.GRU(32, reset_after=False, return_sequences=i == 1, name=f"gru{i}") for i in (1, 2)]
+        parts += [
+            layers.GRU(32, reset_after=False, return_sequences=i == 1, name=f"gru{i}")
+            for i in (1, 2)
+        ]
         return stack((1440, 4, 1), *parts, layers.Dense(50, name="output"))
 
     models = {backend: make() for backend in ("TensorFlow", "Theano")}
@@ -300,7 +339,9 @@ def test_keras_1_from_both_back_ends():
         assert_same([model.get_layer("conv2").kernel], [kernel])
 
 
-@pytest.mark.parametrize("how", ["m.weights.h5", "m.keras", "m.h5", "checkpoint", "m.safetensors", "m.pt"])
+@pytest.mark.parametrize(
+    "how", ["m.weights.h5", "m.keras", "m.h5", "checkpoint", "m.safetensors", "m.pt"]
+)
 def test_damage_is_an_error_that_names_the_file(how, tmp_path):
     def make():
         return scramble(stack((2, 3), layers.GRU(3), layers.BatchNormalization()))
@@ -308,7 +349,12 @@ def test_damage_is_an_error_that_names_the_file(how, tmp_path):
     if how == "m.pt":
         torch = pytest.importorskip("torch")
         torch.save({k: torch.from_numpy(v) for k, v in kf.to_state_dict(make()).items()}, how)
-    path, model, rng, errors = how if how == "m.pt" else save(make(), how), make(), random.Random(0), 0
+    path, model, rng, errors = (
+        how if how == "m.pt" else save(make(), how),
+        make(),
+        random.Random(0),
+        0,
+    )
     for file in [file for file in tmp_path.iterdir() if file.name != "checkpoint"]:
         whole = file.read_bytes()
         for trial in range(40):

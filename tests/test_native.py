@@ -112,6 +112,7 @@ def test_after_fork():
 
 
 @pytest.mark.slow
+@pytest.mark.huge
 @pytest.mark.skipif(
     BACKEND != "torch" or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 << 30,
     reason="needs 20 GB of memory, and one back end is enough",

@@ -3,7 +3,6 @@
 import json
 import os
 
-import keras
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -24,7 +23,9 @@ def random_values(module):
     for value in module.state_dict().values():
         if value.is_floating_point():
             value.copy_(torch.rand(value.shape, generator=generator) * 0.6 + 0.1)
-            value.mul_(1 if value.ndim == 1 else torch.randn(value.shape, generator=generator).sign())
+            value.mul_(
+                1 if value.ndim == 1 else torch.randn(value.shape, generator=generator).sign()
+            )
     return module.eval()
 
 
@@ -94,7 +95,12 @@ def test_there_and_back(name):
 
 def text_model():
     parts = [layers.Embedding(9, 3, name="words"), kf.PackedGRU(3, 2, name="rnn")]
-    return stack((5,), *parts, stack((3,), layers.Dense(3, name="a"), layers.Dense(3, name="b")), dtype="int32")
+    return stack(
+        (5,),
+        *parts,
+        stack((3,), layers.Dense(3, name="a"), layers.Dense(3, name="b")),
+        dtype="int32",
+    )
 
 
 def test_convert_writes_what_a_module_of_the_same_names_loads(cli, tmp_path):
@@ -103,19 +109,28 @@ def test_convert_writes_what_a_module_of_the_same_names_loads(cli, tmp_path):
     model.save(tmp_path / "m.keras")
     cli("convert", tmp_path / "m.keras", tmp_path / "m.safetensors")
     head = nn.ModuleDict({"b": nn.Linear(3, 3), "a": nn.Linear(3, 3)})
-    net = nn.ModuleDict({"words": nn.Embedding(9, 3), "rnn": nn.GRU(3, 3, 2, batch_first=True), "head": head})
-    net.load_state_dict(tensors(safetensors.numpy.load_file(tmp_path / "m.safetensors")), strict=True)
+    net = nn.ModuleDict(
+        {"words": nn.Embedding(9, 3), "rnn": nn.GRU(3, 3, 2, batch_first=True), "head": head}
+    )
+    net.load_state_dict(
+        tensors(safetensors.numpy.load_file(tmp_path / "m.safetensors")), strict=True
+    )
     expected = head["b"](head["a"](net["rnn"](net["words"](torch.tensor(ids)))[0][:, -1]))
     assert_close(model(ids), expected.detach().numpy())
 
 
-@pytest.mark.parametrize("how", ["plain", "legacy", "wrapped", "parallel", "bfloat16", "safetensors", "shards"])
+@pytest.mark.parametrize(
+    "how", ["plain", "legacy", "wrapped", "parallel", "bfloat16", "safetensors", "shards"]
+)
 def test_files_as_people_save_them(how, tmp_path):
     from safetensors.torch import save_file
 
     block = nn.ModuleDict({"b": nn.Linear(3, 3), "a": nn.Linear(3, 3)})
     state = random_values(nn.ModuleDict({"block": block})).bfloat16().float().state_dict()
-    path, half = tmp_path / "pytorch_model.bin", {key: value.bfloat16() for key, value in state.items()}
+    path, half = (
+        tmp_path / "pytorch_model.bin",
+        {key: value.bfloat16() for key, value in state.items()},
+    )
     adam = torch.optim.Adam(block.parameters())
     if how == "safetensors":
         save_file(half, path := tmp_path / "model.safetensors")
@@ -127,7 +142,12 @@ def test_files_as_people_save_them(how, tmp_path):
         path = tmp_path
     else:
         saved = {
-            "wrapped": {"epoch": 3, "loss": torch.ones(()), "state_dict": state, "optimizer": adam.state_dict()},
+            "wrapped": {
+                "epoch": 3,
+                "loss": torch.ones(()),
+                "state_dict": state,
+                "optimizer": adam.state_dict(),
+            },
             "parallel": {f"module.{key}": value for key, value in state.items()},
             "bfloat16": half,
         }.get(how, state)
@@ -135,7 +155,10 @@ def test_files_as_people_save_them(how, tmp_path):
     model = stack((3,), layers.Dense(3, name="block_a"), layers.Dense(3, name="block_b"))
     with no_doubts():
         assert kf.load_weights(model, path).format == "pytorch"
-    assert_same([layer.kernel for layer in model.layers], [state[f"block.{n}.weight"].numpy().T for n in "ab"])
+    assert_same(
+        [layer.kernel for layer in model.layers],
+        [state[f"block.{n}.weight"].numpy().T for n in "ab"],
+    )
 
 
 def test_no_code_runs(tmp_path):
@@ -153,7 +176,9 @@ def test_what_does_not_fit_is_refused():
     refused(dense, {"model": state, "ema": state}, "Several scopes")
     deep = nn.ModuleList([nn.ModuleDict({"fc": nn.Linear(3, 3)}) for _ in range(3)]).state_dict()
     refused(stack((3,), *(layers.Dense(3, name=f"{i}_fc") for i in "01")), deep, "more layers")
-    refused(stack((5, 3), layers.GRU(3, reset_after=False)), nn.GRU(3, 3).state_dict(), "no conversion")
+    refused(
+        stack((5, 3), layers.GRU(3, reset_after=False)), nn.GRU(3, 3).state_dict(), "no conversion"
+    )
     refused(stack((5, 3), layers.LSTM(3)), nn.LSTM(3, 3, proj_size=2).state_dict(), "projection")
     flat = {"rnn.flat": nn.utils.parameters_to_vector(nn.LSTM(3, 3, 2).parameters())}
     refused(stack((5, 3), kf.PackedLSTM(3, 2)), flat, "parameters_to_vector")
@@ -163,7 +188,12 @@ def test_what_does_not_fit_is_refused():
 
 def test_the_report_warns_of_what_a_state_dict_cannot_say():
     net = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 8))
-    parts = [layers.Conv2D(2, 3, 2, "same"), layers.BatchNormalization(), layers.Flatten(), layers.Dense(8)]
+    parts = [
+        layers.Conv2D(2, 3, 2, "same"),
+        layers.BatchNormalization(),
+        layers.Flatten(),
+        layers.Dense(8),
+    ]
     with pytest.warns(kf.LoadWarning):
         report = kf.load_weights(stack((4, 4, 1), *parts), net.state_dict())
     assert all(word in str(report) for word in ("epsilon", "momentum", "same", "flatten", "square"))

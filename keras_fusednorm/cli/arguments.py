@@ -11,7 +11,12 @@ def parser() -> argparse.ArgumentParser:
     top = argparse.ArgumentParser(prog="keras-fusednorm", description=keras_fusednorm.__doc__)
     top.add_argument("--version", action="version", version=keras_fusednorm.__version__)
     commands = top.add_subparsers(dest="command", required=True)
-    for name, add in {"demo": _demo, "bench": _bench, "inspect": _inspect, "convert": _convert}.items():
+    for name, add in {
+        "demo": _demo,
+        "bench": _bench,
+        "inspect": _inspect,
+        "convert": _convert,
+    }.items():
         add(commands.add_parser(name, help=add.__doc__, description=add.__doc__))
     return top
 
@@ -32,7 +37,9 @@ def _demo(command: argparse.ArgumentParser) -> None:
 def _bench(command: argparse.ArgumentParser) -> None:
     """Time this package beside the peers that are installed, or on a model of yours."""
     peers = sorted({peer for suite in SUITES.values() for peer in suite.peers})
-    command.add_argument("model", nargs="?", type=Path, help="a .keras file to time, in place of a suite")
+    command.add_argument(
+        "model", nargs="?", type=Path, help="a .keras file to time, in place of a suite"
+    )
     command.add_argument(
         "--shape", type=_shape, nargs="+", metavar="32x96x96x3",
         help="each of that model's inputs, with the batch (default: its own, in batches of 32)",
@@ -64,16 +71,22 @@ def _inspect(command: argparse.ArgumentParser) -> None:
 
 def _convert(command: argparse.ArgumentParser) -> None:
     """Write an old model or checkpoint in a form that stock Keras 3, or PyTorch, opens."""
-    command.add_argument("source", metavar="SRC", help="a model or checkpoint of any supported format")
+    command.add_argument(
+        "source", metavar="SRC", help="a model or checkpoint of any supported format"
+    )
     command.add_argument(
         "destination", metavar="DST", type=Path,
         help="NAME.keras, NAME.weights.h5, NAME.safetensors, or the prefix of a tf.train.Checkpoint(model=...)",
     )  # fmt: skip
-    command.add_argument("--model", metavar="FILE.keras", help="the model, where SRC does not determine it")
+    command.add_argument(
+        "--model", metavar="FILE.keras", help="the model, where SRC does not determine it"
+    )
     command.add_argument("--scope", help="the part of SRC to convert")
     command.add_argument("--forget-bias", type=float, help="of a TF1 LSTM cell, if not its default")
     command.add_argument(
-        "--activation", choices=["tanh", "relu"], help="of a simple RNN, which a checkpoint does not record"
+        "--activation",
+        choices=["tanh", "relu"],
+        help="of a simple RNN, which a checkpoint does not record",
     )
     command.add_argument("--force", action="store_true", help="overwrite DST")
 

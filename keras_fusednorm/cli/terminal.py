@@ -40,6 +40,8 @@ def progress() -> Progress:
     )  # fmt: skip
 
 
-def _show_warning(message: Warning | str, category: type[Warning], filename: str, *_: object) -> None:
+def _show_warning(
+    message: Warning | str, category: type[Warning], filename: str, *_: object
+) -> None:
     if "keras_fusednorm" in filename or category.__module__.startswith("keras_fusednorm"):
         print(f"warning: {printable(str(message))}", file=sys.stderr)

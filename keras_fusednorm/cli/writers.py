@@ -8,7 +8,6 @@ from pathlib import Path
 
 import keras
 
-
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import files
 from keras_fusednorm.weights.contents import listed

@@ -87,7 +87,9 @@ class Engine(abc.ABC):
     def run(self, op: Op, inputs: Tensors) -> Tensors:
         """The op's results, with gradients."""
         return (
-            self._with_own_backward(op, inputs, op.saves) if op.derived else self._with_autodiff(op, inputs)
+            self._with_own_backward(op, inputs, op.saves)
+            if op.derived
+            else self._with_autodiff(op, inputs)
         )
 
     def _with_autodiff(self, op: Op, inputs: Tensors) -> Tensors:

@@ -25,7 +25,9 @@ def steps(graph: Graph) -> Iterator[Step]:
                 yield from _block(graph, step, x, scale)
 
 
-def _block(graph: Graph, multiply: Step, x: keras.KerasTensor, scale: keras.KerasTensor) -> list[Step]:
+def _block(
+    graph: Graph, multiply: Step, x: keras.KerasTensor, scale: keras.KerasTensor
+) -> list[Step]:
     found = [multiply]
     for _ in range(_LONGEST):
         step = graph.writer(scale)
@@ -34,7 +36,11 @@ def _block(graph: Graph, multiply: Step, x: keras.KerasTensor, scale: keras.Kera
         layer, scale = step.operation, step.inputs[0]
         if type(layer) in _POOLS and layer.data_format == "channels_last" and scale is x:
             return [*found, step]
-        if type(layer) in (layers.Conv1D, layers.Conv2D) and _is_one_pixel(scale) and _is_dense(layer):
+        if (
+            type(layer) in (layers.Conv1D, layers.Conv2D)
+            and _is_one_pixel(scale)
+            and _is_dense(layer)
+        ):
             found.append(step)
     return []
 

@@ -117,7 +117,9 @@ class Run:
 
     def _gate(self, step: Step) -> bool:
         inputs = [self._values[id(tensor)] for tensor in step.inputs]
-        if not engines.covers(self._engine, "gate") or not self._is_plain([step], step.operation, inputs):
+        if not engines.covers(self._engine, "gate") or not self._is_plain(
+            [step], step.operation, inputs
+        ):
             return False
         training = internals.training_flag_of(step.node, self._wrap) is True
         request = engines.request_for("gate", inputs[0], training=training, derived=False)

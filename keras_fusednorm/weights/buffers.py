@@ -27,7 +27,9 @@ def interpret(layers: list[SavedLayer], targets: list[Target]) -> Iterator[Saved
         elif layer.opaque or (lacks_cells and layer.dialect != "pytorch" and not fits(layer)):
             rest = dict(layer.weights)
             for role, stored in layer.weights.items():
-                if (layer.opaque or len(stored.shape) == 1) and (found := _open(layer, role, cells)):
+                if (layer.opaque or len(stored.shape) == 1) and (
+                    found := _open(layer, role, cells)
+                ):
                     del rest[role]
                     yield from found
             if rest:

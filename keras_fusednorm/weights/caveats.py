@@ -33,7 +33,9 @@ def _of_layer(pair: Pair) -> Iterator[str]:
             scaled = (theirs, ours) == (OLD_HARD_SIGMOID, "hard_sigmoid") and not (
                 name == "activation" and isinstance(layer, layers.LSTMCell)
             )
-            if not scaled and ours != {"swish": "silu", "hard_swish": "hard_silu"}.get(theirs, theirs):
+            if not scaled and ours != {"swish": "silu", "hard_swish": "hard_silu"}.get(
+                theirs, theirs
+            ):
                 yield f"the file's {name} is {theirs}, and the model's is {ours}."
     epsilon = getattr(layer, "epsilon", None)
     if epsilon is not None and isinstance(recorded := settings.get("epsilon"), float):
@@ -80,9 +82,12 @@ def _paddings(layer: keras.Layer, seen: set[int]) -> Iterator[tuple[str, str]]:
     if window and getattr(layer, "padding", None) == "same":
         if any(size > 1 and stride > 1 for size, stride in zip(window, layer.strides)):
             cure = "Crop the output" if isinstance(layer, pytorch.TRANSPOSED) else "Pad the input"
-            yield layer.name, (
-                'with a stride, padding="same" is uneven, where PyTorch and Theano pad both sides alike. '
-                f'{cure} with a layer of its own, and use padding="valid".'
+            yield (
+                layer.name,
+                (
+                    'with a stride, padding="same" is uneven, where PyTorch and Theano pad both sides alike. '
+                    f'{cure} with a layer of its own, and use padding="valid".'
+                ),
             )
     for child in internals.sublayers(layer):
         if id(child) not in seen:

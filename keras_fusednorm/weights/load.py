@@ -112,7 +112,9 @@ def load_weights(
             # from Keras along with a `dense_1`.
             stems = (name.rpartition("_") for saved in contents.layers for name in saved.names)
             automatic &= {stem for stem, _, number in stems if number.isdigit()}
-        pairs = matching.match(contents, layers, scope, names or {}, Chooser(automatic, partial=not strict))
+        pairs = matching.match(
+            contents, layers, scope, names or {}, Chooser(automatic, partial=not strict)
+        )
         return fill(model, layers, contents, pairs, optimizer or getattr(model, "optimizer", None))
 
 

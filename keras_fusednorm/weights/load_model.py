@@ -53,21 +53,29 @@ def load_with_report(
         if contents.keras_version >= 3:
             return _through_keras(location, contents, custom_objects or {}), None
         with as_damage("Its model cannot be rebuilt", _BY_HAND):
-            model = graphs.rebuild(contents.model_config, contents.keras_version, custom_objects or {})
+            model = graphs.rebuild(
+                contents.model_config, contents.keras_version, custom_objects or {}
+            )
         layers = targets.targets_of(model)
         # The layers have the file's own names, so the automatic ones count too.
         pairs = matching.match(contents, layers, None, {}, Chooser(automatic=frozenset()))
         filled = {pair.saved for pair in pairs}
         if spare := [repr(layer.path) for layer in contents.layers if layer not in filled]:
-            raise CheckpointError(f"Keras 3's layers have no place for {listed(spare)}. {_BY_HAND}.")
+            raise CheckpointError(
+                f"Keras 3's layers have no place for {listed(spare)}. {_BY_HAND}."
+            )
         return model, load.fill(model, layers, contents, pairs, None)
 
 
-def _through_keras(file: Path, contents: Contents, custom_objects: Mapping[str, Any]) -> keras.Model:
+def _through_keras(
+    file: Path, contents: Contents, custom_objects: Mapping[str, Any]
+) -> keras.Model:
     for names, entry in configs.layers_of(contents.model_config):
         function = entry["config"].get("function") if entry["class_name"] == "Lambda" else None
         if isinstance(function, list) or "__lambda__" in str(function):
-            raise CheckpointError(f"The Lambda layer {names[-1]!r} holds code, which is never run. {_BY_HAND}.")
+            raise CheckpointError(
+                f"The Lambda layer {names[-1]!r} holds code, which is never run. {_BY_HAND}."
+            )
     with as_damage("Keras cannot rebuild its model", _BY_HAND), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
         compiled = file.suffix == ".keras"

@@ -52,19 +52,27 @@ class Chooser:
                 raise _nothing_tells(ours, theirs)
             rest = [(*choice[:2], "their order, as names placed the others") for choice in rest]
         return named + [
-            (target, layer, guess or "their shapes, against their names" * self._is_shared(target, layer))
+            (
+                target,
+                layer,
+                guess or "their shapes, against their names" * self._is_shared(target, layer),
+            )
             for target, layer, guess in rest
         ]
 
     def _is_shared(self, *sides: Target | SavedLayer) -> bool:
-        return any(x.name in self.shared and not is_automatic(x.name, self.automatic) for x in sides)
+        return any(
+            x.name in self.shared and not is_automatic(x.name, self.automatic) for x in sides
+        )
 
     def _chains(self, layer: Target | SavedLayer) -> list[Names]:
         """The ways to spell a layer's place in words that somebody chose."""
         spellings = [layer.names]
         if isinstance(layer, Target):
             spellings.append(layer.spelled(self.automatic))
-        chains = [tuple(n for n in names if not is_automatic(n, self.automatic)) for names in spellings]
+        chains = [
+            tuple(n for n in names if not is_automatic(n, self.automatic)) for names in spellings
+        ]
         chains.append(layer.attributes)
         parts = (tuple(part for name in chain for part in split(name)) for chain in chains)
         return list(dict.fromkeys(filter(None, parts)))
@@ -86,7 +94,9 @@ class Chooser:
                 for key in {key for chain in chains[target] for key in _keys(chain)[dropped:][:1]}:
                     wanted[key].append(target)
             for key in sorted(wanted, key=lambda key: (-len(key), key)):
-                ours, theirs = ([x for x in side if x not in taken] for side in (wanted[key], index[key]))
+                ours, theirs = (
+                    [x for x in side if x not in taken] for side in (wanted[key], index[key])
+                )
                 if not ours or len(ours) != len(theirs) or (single and len(ours) > 1):
                     continue
                 if self.partial and dropped and len(ends[key]) > len(theirs):
@@ -98,7 +108,9 @@ class Chooser:
 def _keys(chain: Names) -> list[str]:
     """A name, then ever shorter ends of it. A layer `a_b` is `a.b` and `a/b` too."""
     ends = ("_".join(chain[start:]) for start in range(len(chain)))
-    return [key for start, key in enumerate(ends) if not start or not key.replace("_", "").isdigit()]
+    return [
+        key for start, key in enumerate(ends) if not start or not key.replace("_", "").isdigit()
+    ]
 
 
 def _by_order(targets: list[Target], layers: list[SavedLayer]) -> list[Choice]:

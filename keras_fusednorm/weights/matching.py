@@ -52,7 +52,11 @@ def within(layers: list[SavedLayer], scope: str) -> list[SavedLayer]:
 
 
 def _as_told(
-    contents: Contents, layers: list[SavedLayer], targets: list[Target], names: Renaming, chooser: Chooser
+    contents: Contents,
+    layers: list[SavedLayer],
+    targets: list[Target],
+    names: Renaming,
+    chooser: Chooser,
 ) -> Iterator[Pair]:
     """The pairs that `names` asks for. A layer's own entry comes before that of a model around it."""
     by_name, find = collections.defaultdict(list), finder(targets)
@@ -76,7 +80,11 @@ def _as_told(
 
 
 def _search(
-    contents: Contents, layers: list[SavedLayer], targets: list[Target], chooser: Chooser, given: list[Pair]
+    contents: Contents,
+    layers: list[SavedLayer],
+    targets: list[Target],
+    chooser: Chooser,
+    given: list[Pair],
 ) -> list[Pair]:
     def complete(candidates: list[SavedLayer]) -> list[Pair]:
         pairs, spare = _pair_up(candidates, targets, chooser)
@@ -99,7 +107,9 @@ def _search(
             continue
     if len(fits) > 1:
         scopes = listed(repr(scope) for scope, _ in fits.values())
-        raise CheckpointError(f"Several scopes fit the model equally: {scopes}. Pass one as `scope`.")
+        raise CheckpointError(
+            f"Several scopes fit the model equally: {scopes}. Pass one as `scope`."
+        )
     if fits:
         scope, pairs = next(iter(fits.values()))
         return pairs
@@ -123,7 +133,9 @@ def _pair_up(
             for kind, target in {pairing.kind(target): target for target in ours}.items()
         }
         for kinds, alike in grouped(ours, lambda t: fitting[pairing.kind(t)]).items():  # noqa: B023
-            free = [layer for layer in theirs if layer not in taken and pairing.kind(layer) in kinds]
+            free = [
+                layer for layer in theirs if layer not in taken and pairing.kind(layer) in kinds
+            ]
             choices = chooser.choose(alike, free)
             guessed = grouped(choices, lambda choice: choice[2])
             words = {why: _guess(group, why) for why, group in guessed.items() if why}
@@ -181,7 +193,9 @@ def _explain_missing(contents: Contents, missing: list[Target], spare: list[Save
             "One GRU has reset_after=True (as cuDNN, PyTorch and PackedGRU do) and the other False. "
             "They compute different functions, and no conversion exists: use a GRU that matches."
         )
-    if contents.format == "keras3-object" and not any(s.recurrent == first.recurrent for s in spare):
+    if contents.format == "keras3-object" and not any(
+        s.recurrent == first.recurrent for s in spare
+    ):
         lines.append(
             "Keras 3 leaves the weights of RNN(StackedRNNCells(...)), and of layers in a plain "
             "list, out of a tf.train.Checkpoint. Save such a model as .weights.h5 instead."

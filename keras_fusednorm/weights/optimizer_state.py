@@ -49,7 +49,9 @@ def translate(
 
     held = grouped((w for t in targets for w in t.weights.values()), lambda w: id(w.variable))
     # Two layers that share a variable both save it.
-    by_variable = [held.get(id(v), [])[: None if hasattr(v, "buffer_layout") else 1] for v in variables]
+    by_variable = [
+        held.get(id(v), [])[: None if hasattr(v, "buffer_layout") else 1] for v in variables
+    ]
     if not all(by_variable):
         if id(None) in held and shapes == [stored.shape for stored in saved.variables]:
             return [stored.read() for stored in saved.variables]  # For LoRA's factors, say.
@@ -124,9 +126,12 @@ def _explain_variables(
             meanings.append(weight.label)
             continue
         layout = _buffer_from(pending[0], math.prod(shape), targets) if pending else None
-        if len(shape) != 1 or layout is None or layout.shapes.keys() != {
-            weight.label for weight in itertools.islice(pending, len(layout.shapes))
-        }:
+        if (
+            len(shape) != 1
+            or layout is None
+            or layout.shapes.keys()
+            != {weight.label for weight in itertools.islice(pending, len(layout.shapes))}
+        ):
             raise CannotCarry(f"it trained a variable of shape {shape} that the model lacks")
         meanings.append(layout)
         for _ in layout.shapes:

@@ -9,7 +9,15 @@ import keras
 import numpy as np
 
 from keras_fusednorm.weights import pytorch
-from keras_fusednorm.weights.contents import HARD_SIGMOID_RATIO, OLD_HARD_SIGMOID, SavedLayer, Stored, derive, grouped, listed
+from keras_fusednorm.weights.contents import (
+    HARD_SIGMOID_RATIO,
+    OLD_HARD_SIGMOID,
+    SavedLayer,
+    Stored,
+    derive,
+    grouped,
+    listed,
+)
 from keras_fusednorm.weights.targets import Target, Weight
 
 # Weights that share a shape with each other, so that only their names tell them apart.
@@ -64,10 +72,19 @@ def pair(target: Target, saved: SavedLayer) -> Pair | None:
 def _by_role(result: Pair) -> dict[str, Stored] | None:
     wanted, held = result.target.weights, dict(result.saved.weights)
     if all(role.isdigit() for role in held):
-        places = [weight.key if weight.variable is None else str(i) for i, weight in enumerate(wanted.values())]
-        return dict(zip(wanted, map(held.__getitem__, places))) if set(places) == set(held) else None
+        places = [
+            weight.key if weight.variable is None else str(i)
+            for i, weight in enumerate(wanted.values())
+        ]
+        return (
+            dict(zip(wanted, map(held.__getitem__, places))) if set(places) == set(held) else None
+        )
     found = {role: held.pop(role) for role in wanted if role in held}
-    found |= {r: held.pop(w.attribute) for r, w in wanted.items() if r not in found and w.attribute in held}
+    found |= {
+        r: held.pop(w.attribute)
+        for r, w in wanted.items()
+        if r not in found and w.attribute in held
+    }
     others = [role for role in wanted if role not in found]
     if _NAMED_ROLES & {*others, *held}:
         return None
@@ -94,14 +111,19 @@ def _from_pytorch(result: Pair) -> dict[str, Stored] | None:
         if list(form.axes) != sorted(form.axes):
             square = form.shape == shape
             result.conversions.append(
-                f"{role} transposed" + ", as in torch.nn, which a square matrix cannot confirm" * square
+                f"{role} transposed"
+                + ", as in torch.nn, which a square matrix cannot confirm" * square
             )
     return found
 
 
 def _rearranged(result: Pair, role: str, stored: Stored) -> Stored:
     layer, saved, shape = result.target.layer, result.saved, result.target.weights[role].shape
-    if role in _NAMED_ROLES and stored.shape != shape and _squeezed(stored.shape) == _squeezed(shape):
+    if (
+        role in _NAMED_ROLES
+        and stored.shape != shape
+        and _squeezed(stored.shape) == _squeezed(shape)
+    ):
         return derive(shape, lambda value: value.reshape(shape), stored)  # As ghost batch norm's.
     convolves = isinstance(layer, _CONVOLUTIONS) or result.target.recurrent
     if not convolves or not role.endswith("kernel") or len(shape) < 3:
@@ -126,7 +148,11 @@ def _keras1_kernel(result: Pair, stored: Stored, shape: tuple[int, ...]) -> Stor
     if first:
         result.conversions.append("kernel transposed from Keras 1's (out, in, ...)")
         return derive(shape, lambda kernel: kernel.transpose(axes).reshape(shape), stored)
-    return derive(shape, lambda kernel: kernel.reshape(shape), stored) if stored.shape == wanted else stored
+    return (
+        derive(shape, lambda kernel: kernel.reshape(shape), stored)
+        if stored.shape == wanted
+        else stored
+    )
 
 
 def _rescale_gates(result: Pair) -> None:
@@ -140,7 +166,9 @@ def _rescale_gates(result: Pair) -> None:
     if result.target.recurrent:
         *_, units, width = result.target.weights["recurrent_kernel"].shape
         # An LSTM applies its activation to the carry too, which no weight scales.
-        blocks = {4 * units: [gates, gates, False, gates], 3 * units: [gates, gates, output]}.get(width, blocks)
+        blocks = {4 * units: [gates, gates, False, gates], 3 * units: [gates, gates, output]}.get(
+            width, blocks
+        )
     if not any(blocks):
         return
     factors = np.where(blocks, HARD_SIGMOID_RATIO, 1)
@@ -148,7 +176,9 @@ def _rescale_gates(result: Pair) -> None:
         if role != "depthwise_kernel":
             scale = np.repeat(factors, weight.shape[-1] // len(factors))
             result.sources[weight] = derive(weight.shape, scale.__mul__, result.sources[weight])
-    result.conversions.append("scaled by 6/5 where it enters hard_sigmoid, whose slope Keras 3 changed")
+    result.conversions.append(
+        "scaled by 6/5 where it enters hard_sigmoid, whose slope Keras 3 changed"
+    )
 
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:

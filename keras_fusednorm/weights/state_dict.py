@@ -73,7 +73,11 @@ def _tensors(target: Target) -> Iterator[tuple[str, np.ndarray]]:
     if "beta" in forms and "gamma" not in forms:
         yield "weight", np.ones_like(tensors["bias"])
     yield from tensors.items()
-    if "gamma" in forms and "beta" not in forms and ("moving_mean" in forms or hasattr(layer, "groups")):
+    if (
+        "gamma" in forms
+        and "beta" not in forms
+        and ("moving_mean" in forms or hasattr(layer, "groups"))
+    ):
         yield "bias", np.zeros_like(tensors["weight"])
     if "moving_mean" in forms:
         yield "num_batches_tracked", np.zeros((), "int64")

@@ -15,7 +15,16 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.packing.layout import GATES, Layout, cudnn_rnn_fields
 from keras_fusednorm.packing.saveable import SaveableLayer
 from keras_fusednorm.packing.twin import StandIn
-from keras_fusednorm.weights.contents import Names, Shape, describe, grouped, leaf, listed, parent, split
+from keras_fusednorm.weights.contents import (
+    Names,
+    Shape,
+    describe,
+    grouped,
+    leaf,
+    listed,
+    parent,
+    split,
+)
 
 _Weights = dict[str, "Weight"]
 _OTHER_AUTOMATIC_NAMES = frozenset({
@@ -61,12 +70,16 @@ class Target:
 
     @property
     def frozen(self) -> bool:
-        return not any(w.variable is not None and w.variable.trainable for w in self.weights.values())
+        return not any(
+            w.variable is not None and w.variable.trainable for w in self.weights.values()
+        )
 
     def spelled(self, automatic: frozenset[str]) -> Names:
         """Its names, with an attribute in place of each that Keras made up."""
         pairs = zip(self.names, self.attributes)
-        return tuple(held if held and is_automatic(name, automatic) else name for name, held in pairs)
+        return tuple(
+            held if held and is_automatic(name, automatic) else name for name, held in pairs
+        )
 
     def describe(self) -> str:
         return describe({role: w.shape for role, w in self.weights.items()}, self.backward)
@@ -80,14 +93,20 @@ def built_targets(model: keras.Layer, as_saved: bool = False) -> list[Target]:
     return found
 
 
-def finder(targets: list[Target]) -> Callable[[str | Sequence[str]], list[list[tuple[Target, int]]]]:
+def finder(
+    targets: list[Target],
+) -> Callable[[str | Sequence[str]], list[list[tuple[Target, int]]]]:
     """Looks up one layer's name, or several: what lies under each, and how deep the name is."""
     index = collections.defaultdict(list)
     for target in targets:
         for end in range(1, len(target.names) + 1):
             chains = (target.names, target.attributes)
-            for key in {split("/".join(chain[start:end])) for chain in chains for start in range(end)}:
-                if key and (key[-1:] == split(target.names[end - 1])[-1:] or target.attributes[end - 1]):
+            for key in {
+                split("/".join(chain[start:end])) for chain in chains for start in range(end)
+            }:
+                if key and (
+                    key[-1:] == split(target.names[end - 1])[-1:] or target.attributes[end - 1]
+                ):
                     index[key].append((target, end))
 
     def find(wanted: str | Sequence[str]) -> list[list[tuple[Target, int]]]:
@@ -110,19 +129,29 @@ def targets_of(model: keras.Layer, as_saved: bool = False) -> list[Target]:
     paths, found, seen = internals.h5_paths(model), [], set()
     labels: collections.Counter[str] = collections.Counter()
 
-    def add(label: str, layer: keras.Layer, owner: keras.Layer, weights: _Weights, *rest: Any) -> None:
+    def add(
+        label: str, layer: keras.Layer, owner: keras.Layer, weights: _Weights, *rest: Any
+    ) -> None:
         labels[label] += 1
         label += f" ({labels[label]})" if labels[label] > 1 else ""
         weights = {r: dataclasses.replace(w, label=f"{label}/{r}") for r, w in weights.items()}
         found.append(Target(label, layer, weights, paths.get(id(owner)), *rest))
 
     def visit(
-        layer: keras.Layer, label: str, names: Names, attributes: Names, backward: bool, inside: bool
+        layer: keras.Layer,
+        label: str,
+        names: Names,
+        attributes: Names,
+        backward: bool,
+        inside: bool,
     ) -> None:
         if id(layer) in seen:
             return
         seen.add(id(layer))
-        held, place = internals.attribute_names(layer), (names or (layer.name,), attributes or ("",))
+        held, place = (
+            internals.attribute_names(layer),
+            (names or (layer.name,), attributes or ("",)),
+        )
         if isinstance(layer, SaveableLayer) and layer.built:
             for owner, keys in _parts(layer):
                 path, weights = parent(keys[0]), {leaf(key): _packed(layer, key) for key in keys}
@@ -156,7 +185,11 @@ def automatic_names(model: keras.Layer) -> frozenset[str]:
     while pending:
         kinds.add(type(layer := pending.pop()))
         pending += internals.sublayers(layer)
-    names = {name for kind in kinds for name in (kind.__name__, leaf(kind.__qualname__.replace(".", "/")))}
+    names = {
+        name
+        for kind in kinds
+        for name in (kind.__name__, leaf(kind.__qualname__.replace(".", "/")))
+    }
     return frozenset(map(internals.snake_case, names)) | _OTHER_AUTOMATIC_NAMES
 
 
@@ -226,9 +259,9 @@ def _as_saved(layer: keras.Layer, held: Mapping[int, str]) -> _Weights:
     """A layer with LoRA, say, saves other values than its variables, and must load them itself."""
     store: dict[str, Any] = {}
     layer.save_own_variables(store)
-    if list(store) == [str(i) for i in range(len(store))] and sorted(map(id, store.values())) == sorted(
-        map(id, internals.own_weights(layer))
-    ):
+    if list(store) == [str(i) for i in range(len(store))] and sorted(
+        map(id, store.values())
+    ) == sorted(map(id, internals.own_weights(layer))):
         return _plain(list(store.values()), held)
     arrays = {k: v if hasattr(v, "dtype") else np.asarray(v) for k, v in store.items()}
     return {

@@ -276,9 +276,9 @@ def test_xla_differentiates_formulas_inside_a_second_tape(monkeypatch, compiles)
     monkeypatch.setattr(tensorflow, "MAX_SHAPES", 16 * compiles)
     kernel = normal((2 + compiles, X.shape[-1], 1))
     results = [
-        derivative(derivative(lambda x, e=e: kf.ops.depthwise_conv(x, kernel, padding="same", engine=e)))(
-            tf.constant(X)
-        )
+        derivative(
+            derivative(lambda x, e=e: kf.ops.depthwise_conv(x, kernel, padding="same", engine=e))
+        )(tf.constant(X))
         for e in ("xla", "reference")
     ]
     assert_close(*results)

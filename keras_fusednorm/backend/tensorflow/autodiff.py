@@ -85,11 +85,16 @@ def _first_derivative(
 
 
 def pull_back(
-    function: Callable[..., Any], inputs: Sequence[Tensor], dys: Sequence[Tensor], strict: bool = True
+    function: Callable[..., Any],
+    inputs: Sequence[Tensor],
+    dys: Sequence[Tensor],
+    strict: bool = True,
 ) -> list[Tensor]:
     """The vector-Jacobian product, by TensorFlow's own differentiation."""
     inputs = [tf.identity(x) for x in inputs]  # One tensor passed twice needs two gradients.
-    with tracing.let_new_tapes_record() if tracing.let_new_tapes_record else contextlib.nullcontext():
+    with (
+        tracing.let_new_tapes_record() if tracing.let_new_tapes_record else contextlib.nullcontext()
+    ):
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(inputs)
             outputs = list(function(*inputs))

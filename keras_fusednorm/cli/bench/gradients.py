@@ -27,7 +27,9 @@ def backward(backend: str, model: Any, x: Any, eager: bool, jit: bool) -> Step:
     dy = random(backend, (x.shape[0], *model.output.shape[1:]), model.output.dtype)
     if backend == "jax":
         return _on_jax(model, x, dy, eager)
-    return _on_torch(model, x, dy) if backend == "torch" else _on_tensorflow(model, x, dy, eager, jit)
+    return (
+        _on_torch(model, x, dy) if backend == "torch" else _on_tensorflow(model, x, dy, eager, jit)
+    )
 
 
 def training(backend: str, model: Any, x: Any, y: Any) -> Step:
@@ -79,7 +81,9 @@ def _on_jax(model: Any, x: Any, dy: Any, eager: bool) -> Step:
         return y, back(dy), state
 
     function = both_ways if eager else jax.jit(both_ways)
-    values = [[v.value for v in vs] for vs in (model.trainable_variables, model.non_trainable_variables)]
+    values = [
+        [v.value for v in vs] for vs in (model.trainable_variables, model.non_trainable_variables)
+    ]
     return lambda: jax.block_until_ready(function(*values, x, dy))
 
 

@@ -13,7 +13,9 @@ from keras_fusednorm.cli.bench.suites import DEPTH, RECURRENT, Case
 def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
     keras: Any = importlib.import_module("tf_keras" if contender == "keras2" else "keras")
     keras.mixed_precision.set_global_policy(case.options.get("policy", "float32"))
-    model = _whole(keras, contender, case) if case.kind == "model" else _stack(keras, contender, case)
+    model = (
+        _whole(keras, contender, case) if case.kind == "model" else _stack(keras, contender, case)
+    )
     if contender == "accelerate" or (contender == "fused" and case.kind in ("model", "depthwise")):
         _ours("rewrites.accelerate").accelerate(model)
 
@@ -44,7 +46,11 @@ def _stack(keras: Any, contender: str, case: Case) -> Any:
     y = x = keras.Input(case.input_shape[1:], dtype=dtype)
     for _ in range(1 if case.kind in RECURRENT else DEPTH):
         fused = contender.startswith("fused") and case.kind != "depthwise"
-        y = _fused(case, contender.partition("-")[2] or "auto", y) if fused else _stock(keras, case, y)
+        y = (
+            _fused(case, contender.partition("-")[2] or "auto", y)
+            if fused
+            else _stock(keras, case, y)
+        )
     model = keras.Model(x, y)
     model.trainable = not case.options.get("frozen")
     return model
@@ -82,7 +88,9 @@ def _stock(keras: Any, case: Case, x: Any) -> Any:
         import tensorflow as tf
 
         return layers.Lambda(lambda x: tf.nn.lrn(x, 2, bias=2.0, alpha=1e-4, beta=0.75))(x)
-    return (layers.LayerNormalization if case.kind == "layer_norm" else layers.RMSNormalization)()(x)
+    return (layers.LayerNormalization if case.kind == "layer_norm" else layers.RMSNormalization)()(
+        x
+    )
 
 
 def _whole(keras: Any, contender: str, case: Case) -> Any:
@@ -91,7 +99,9 @@ def _whole(keras: Any, contender: str, case: Case) -> Any:
     if (name := case.options["name"]) == "transformer":
         model = transformer(keras, case.shape[1:])
     else:
-        model = getattr(keras.applications, name)(weights=None, input_shape=case.shape[1:], classes=10)
+        model = getattr(keras.applications, name)(
+            weights=None, input_shape=case.shape[1:], classes=10
+        )
     if contender == "no-norm":
         norms = keras.layers.BatchNormalization | keras.layers.LayerNormalization
 

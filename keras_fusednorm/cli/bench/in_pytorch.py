@@ -58,7 +58,9 @@ def _block(case: Case, x: torch.Tensor) -> list[nn.Module]:
     if case.kind == "group_norm":
         return [nn.GroupNorm(32, channels), nn.SiLU()]
     if case.kind == "depthwise":
-        convolution = nn.Conv2d(channels, channels, case.window, 1, case.window // 2, 1, channels, False)
+        convolution = nn.Conv2d(
+            channels, channels, case.window, 1, case.window // 2, 1, channels, False
+        )
         return [convolution, nn.BatchNorm2d(channels), nn.ReLU6(inplace=True)]
     if case.kind == "lrn":
         return [nn.LocalResponseNorm(5, 5e-4, 0.75, 2.0)]

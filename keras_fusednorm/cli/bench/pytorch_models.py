@@ -59,7 +59,9 @@ def _mobile(stages: list[tuple[int, ...]], activation: Any, gated: bool) -> nn.M
             block = [_conv_norm(inputs, wide), activation(inplace=True)] * (expansion > 1)
             block += [_conv_norm(wide, wide, window, stride, groups=wide), activation(inplace=True)]
             if gated:
-                block.append(_Gate(nn.Conv2d(wide, narrow, 1), nn.SiLU(), nn.Conv2d(narrow, wide, 1)))
+                block.append(
+                    _Gate(nn.Conv2d(wide, narrow, 1), nn.SiLU(), nn.Conv2d(narrow, wide, 1))
+                )
             block.append(_conv_norm(wide, width))
             layers += [Residual(*block)] if (stride, inputs) == (1, width) else block
             inputs = width

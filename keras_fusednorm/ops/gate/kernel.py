@@ -7,7 +7,9 @@ from keras_fusednorm.ops.arguments import only
 
 
 def forward(op: Op, tensors: Tensors, wanted: Names) -> Tensors:
-    return _call(tensors, "y") if "scale" in tensors else {"y": tensors["x"], **_call(tensors, "sums")}
+    return (
+        _call(tensors, "y") if "scale" in tensors else {"y": tensors["x"], **_call(tensors, "sums")}
+    )
 
 
 def backward(op: Op, tensors: Tensors, wanted: Names) -> Tensors:
@@ -20,5 +22,8 @@ def backward(op: Op, tensors: Tensors, wanted: Names) -> Tensors:
 
 def _call(inputs: Tensors, *wanted: str) -> Tensors:
     x = inputs["x"]
-    outputs = {"y": Spec(x.shape, x.dtype), "sums": Spec((x.shape[0], x.shape[-1]), backend.real(x))}
+    outputs = {
+        "y": Spec(x.shape, x.dtype),
+        "sums": Spec((x.shape[0], x.shape[-1]), backend.real(x)),
+    }
     return backend.call_kernel("gate", inputs, only(outputs, *wanted), {})

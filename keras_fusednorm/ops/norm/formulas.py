@@ -113,7 +113,9 @@ class View:
             before, after = self._sizes[len(self._lead) : norm.axis], self._sizes[norm.axis + 1 :]
             if not after:  # This many narrow rows are laid end to end.
                 known = math.prod(size for size in before if isinstance(size, int)) or 1
-                self._fold = math.gcd(known, 1 << (backend.xla_row() // self.channels // 2).bit_length())
+                self._fold = math.gcd(
+                    known, 1 << (backend.xla_row() // self.channels // 2).bit_length()
+                )
             rows, tail = math.prod(before) // self._fold, [math.prod(after)] if after else []
             self._shape = [*self._lead, rows, self._fold * self.channels, *tail]
             self._axis = len(self._lead) + 1

@@ -1,6 +1,7 @@
 """Wires an old model's layers together again."""
 
 import graphlib
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,9 @@ _CONSTANT = "_CONSTANT_VALUE"
 
 def rebuild(config: Config, keras_version: int, custom_objects: Mapping[str, Any]) -> keras.Model:
     if configs.members(config) is None:
-        raise CheckpointError(f"Its model is a {config['class_name']}, whose code it does not hold.")
+        raise CheckpointError(
+            f"Its model is a {config['class_name']}, whose code it does not hold."
+        )
     config = decode(config)
     model = _Builder(keras_version, custom_objects, _passes_masks_on(config)).model(config)
     if not model.built:
@@ -60,10 +63,18 @@ class _Builder:
 
     def _graph(self, config: Config) -> Step:
         entries = {_key(entry): entry for entry in config["layers"]}
-        nodes = {(key, i): node for key, e in entries.items() for i, node in enumerate(e["inbound_nodes"])}
-        steps = {key: self._steps(e) for key, e in entries.items() if e["class_name"] != "InputLayer"}
+        nodes = {
+            (key, i): node
+            for key, e in entries.items()
+            for i, node in enumerate(e["inbound_nodes"])
+        }
+        steps = {
+            key: self._steps(e) for key, e in entries.items() if e["class_name"] != "InputLayer"
+        }
         # Some releases count a nested model's own graph as its first call.
-        used = grouped(_references([*nodes.values(), config["output_layers"]], entries), lambda r: r[0])
+        used = grouped(
+            _references([*nodes.values(), config["output_layers"]], entries), lambda r: r[0]
+        )
         skipped = {key: min(reference[1] for reference in found) for key, found in used.items()}
         values: dict[tuple[str, int], list[Any]] = {}
 
@@ -71,7 +82,11 @@ class _Builder:
             return reference[0], reference[1] - skipped.get(reference[0], 0)
 
         def resolve(structure: Any) -> Any:
-            return _replace(structure, entries, lambda r: r[2] if r[0] == _CONSTANT else values[node_of(r)][r[2]])
+            return _replace(
+                structure,
+                entries,
+                lambda r: r[2] if r[0] == _CONSTANT else values[node_of(r)][r[2]],
+            )
 
         def run(inputs: Any, **_: Any) -> Any:
             given = keras.tree.flatten(_replace(config["input_layers"], entries, lambda r: r[0]))
@@ -102,15 +117,22 @@ class _Builder:
             attention = self._maker.layer(kind, {**config, "causal": False})
             return [lambda x, **options: attention(x, **{**options, "use_causal_mask": True})]
         layer = self._maker.layer(kind, config)
-        if isinstance(layer, layers.Activation) and layer.activation is keras.activations.hard_sigmoid:
-            scaling = layers.Rescaling(HARD_SIGMOID_RATIO, name=f"{layer.name}_slope", dtype=layer.dtype_policy)
+        if (
+            isinstance(layer, layers.Activation)
+            and layer.activation is keras.activations.hard_sigmoid
+        ):
+            scaling = layers.Rescaling(
+                HARD_SIGMOID_RATIO, name=f"{layer.name}_slope", dtype=layer.dtype_policy
+            )
             return [scaling, layer]
         return [layer]
 
     def _wrapped(self, entry: Config) -> keras.Layer:
         steps = self._steps(entry) if configs.members(entry) is None else [self.model(entry)]
         if not all(isinstance(step, keras.Layer) for step in steps):
-            raise refusal(entry["class_name"], entry["config"], "is no layer in Keras 3, so none can wrap it")
+            raise refusal(
+                entry["class_name"], entry["config"], "is no layer in Keras 3, so none can wrap it"
+            )
         return steps[0] if len(steps) == 1 else keras.Sequential(steps)
 
 
@@ -127,7 +149,9 @@ def _key(entry: Config) -> str:
 
 def _inputs(config: Config) -> Any:
     entries = {_key(entry): entry for entry in config["layers"]}
-    return _unwrapped(_replace(config["input_layers"], entries, lambda r: _input(entries[r[0]]["config"])))
+    return _unwrapped(
+        _replace(config["input_layers"], entries, lambda r: _input(entries[r[0]]["config"]))
+    )
 
 
 def _first_input(entry: Config) -> Any:
@@ -159,19 +183,43 @@ def _input(config: Config) -> keras.KerasTensor:
 def _call(step: Step, x: Any, options: Config) -> Any:
     if isinstance(step, layers.RNN | layers.Bidirectional) and isinstance(x, list):
         x, options = x[0], {**options, "initial_state": x[1:]}
+    if isinstance(step, keras.Layer):
+        options = _masks(step, x, options) | {k: v for k, v in options.items() if v is not None}
     y = step(x, **{key: value for key, value in options.items() if value is not None})
-    keeps_steps = isinstance(step, layers.TimeDistributed) or getattr(step, "return_sequences", False)
+    keeps_steps = isinstance(step, layers.TimeDistributed) or getattr(
+        step, "return_sequences", False
+    )
     if keeps_steps and (mask := internals.mask_of(x)) is not None:
-        for sequences in keras.tree.flatten(y)[: 2 if getattr(step, "merge_mode", "") is None else 1]:
+        for sequences in keras.tree.flatten(y)[
+            : 2 if getattr(step, "merge_mode", "") is None else 1
+        ]:
             internals.set_mask(sequences, mask)
     return y
+
+
+def _masks(layer: keras.Layer, x: Any, options: Config) -> Config:
+    """The masks that Keras would pass, as arguments, which a saved model keeps."""
+    accepted = list(inspect.signature(layer.call).parameters)
+    given = {"mask": x, f"{accepted[0]}_mask": x} | {f"{key}_mask": v for key, v in options.items()}
+    masks = {
+        key: keras.tree.map_structure(internals.mask_of, v)
+        for key, v in given.items()
+        if key in accepted
+    }
+    return {
+        key: mask
+        for key, mask in masks.items()
+        if any(m is not None for m in keras.tree.flatten(mask))
+    }
 
 
 def _time_major(layer: Step, sequences: bool) -> Step:
     def call(x: Any, **options: Any) -> Any:
         first, *states = x if isinstance(x, list) else [x]
         first = ops.swapaxes(first, 0, 1)
-        y, *states = keras.tree.flatten(_call(layer, [first, *states] if states else first, options))
+        y, *states = keras.tree.flatten(
+            _call(layer, [first, *states] if states else first, options)
+        )
         y = ops.swapaxes(y, 0, 1) if sequences else y
         return [y, *states] if states else y
 
@@ -191,7 +239,9 @@ def _is_reference(value: Any, entries: Mapping[str, Any]) -> bool:
     return (value[0] in entries or value[0] == _CONSTANT) and isinstance(value[1], int)
 
 
-def _references(value: Any, entries: Mapping[str, Any], constants: bool = False) -> Iterator[list[Any]]:
+def _references(
+    value: Any, entries: Mapping[str, Any], constants: bool = False
+) -> Iterator[list[Any]]:
     if _is_reference(value, entries):
         yield from [value] * (constants or value[0] != _CONSTANT)
         value = value[3:]

@@ -14,7 +14,15 @@ from keras_fusednorm.weights.old_models import spellings
 from keras_fusednorm.weights.old_models.spellings import Config, refusal
 
 # These would run or read something that the file names.
-_NEVER = {"Layer", "Wrapper", "TFSMLayer", "TorchModuleWrapper", "JaxLayer", "FlaxLayer", "Pipeline"}
+_NEVER = {
+    "Layer",
+    "Wrapper",
+    "TFSMLayer",
+    "TorchModuleWrapper",
+    "JaxLayer",
+    "FlaxLayer",
+    "Pipeline",
+}
 _MODULES = {
     "initializer": keras.initializers,
     "regularizer": keras.regularizers,
@@ -49,17 +57,26 @@ class Maker:
         for key, value in config.items():
             if key in _arguments_of(stock):
                 arguments[key] = self._value(key, value, kind, config)
-            elif key not in spellings.WITHOUT_EFFECT and value not in (None, spellings.DEFAULTS.get(key)):
+            elif key not in spellings.WITHOUT_EFFECT and value not in (
+                None,
+                spellings.DEFAULTS.get(key),
+            ):
                 raise refusal(kind, config, f"has {key}={value!r}, which Keras 3 lacks")
         if arguments.get("activation") == "hard_sigmoid" and "LSTM" in kind:
-            raise refusal(kind, config, "applies the old hard_sigmoid to its carry, which Keras 3 cannot")
+            raise refusal(
+                kind, config, "applies the old hard_sigmoid to its carry, which Keras 3 cannot"
+            )
         return stock(**arguments)
 
     def _custom(self, key: Any) -> Any:
         if not isinstance(key, str):
             return None
         given = self.custom_objects
-        return given.get(key) or given.get(key.rpartition(">")[2]) or keras.saving.get_registered_object(key)
+        return (
+            given.get(key)
+            or given.get(key.rpartition(">")[2])
+            or keras.saving.get_registered_object(key)
+        )
 
     def _lambda(self, config: Config) -> keras.Layer:
         by_name = config.get("function_type") == "function" and self._custom(config["function"])
@@ -87,7 +104,9 @@ class Maker:
                 return custom
             if not inspect.isfunction(getattr(keras.activations, value.removesuffix("_v2"), None)):
                 cure = f"Pass it as `custom_objects={{{value!r}: ...}}`"
-                raise refusal(kind, config, f"has an activation {value!r} that Keras 3 lacks. {cure}")
+                raise refusal(
+                    kind, config, f"has an activation {value!r} that Keras 3 lacks. {cure}"
+                )
             return value.removesuffix("_v2")
         if module:
             return self._helper(module, value, kind, config)
@@ -136,6 +155,8 @@ def decode(value: Any) -> Any:
 def _arguments_of(kind: type) -> frozenset[str]:
     """A layer hands on what it does not name, but only to `Layer` itself or to `RNN`."""
     own = inspect.signature(kind.__init__).parameters  # type: ignore[misc]
-    bases = [base for base in (keras.Layer, layers.RNN) if issubclass(kind, base) and "kwargs" in own]
+    bases = [
+        base for base in (keras.Layer, layers.RNN) if issubclass(kind, base) and "kwargs" in own
+    ]
     found = {name for base in bases for name in inspect.signature(base.__init__).parameters}
     return frozenset({*own, *found} - {"self", "kwargs"})

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import math
 import operator
 import re
 from collections.abc import Callable
@@ -31,7 +32,12 @@ _BINARY = {
     # As the graphs of TensorFlow 2.3 and before name them.
     "addv2": ops.add, "sub": ops.subtract, "mul": ops.multiply, "realdiv": ops.divide,
 }  # fmt: skip
-_ON_SIZES = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "floordiv": operator.floordiv}
+_ON_SIZES = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "floordiv": operator.floordiv,
+}
 
 
 def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False) -> Any:
@@ -40,6 +46,9 @@ def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False
 
 
 def _reshape(tensor: Any, shape: Any) -> Any:
+    if None in shape and -1 in shape and tensor.shape.count(None) == 1:  # The batch stays.
+        rest = math.prod(filter(None, tensor.shape)) // -math.prod(filter(None, shape))
+        shape = [rest if size == -1 else size for size in shape]
     return ops.reshape(tensor, [-1 if size is None else size for size in shape])
 
 
@@ -60,7 +69,11 @@ def _getitem(tensor: Any, slice_spec: Any) -> Any:
 
 
 def _stack(values: Any, axis: int = 0) -> Any:
-    return ops.stack(values, axis) if any(map(keras.backend.is_keras_tensor, values)) else tuple(values)
+    return (
+        ops.stack(values, axis)
+        if any(map(keras.backend.is_keras_tensor, values))
+        else tuple(values)
+    )
 
 
 def _pad(tensor: Any, paddings: Any, mode: str = "constant", constant_values: float = 0) -> Any:
@@ -93,12 +106,17 @@ def _constant(value: Any, beside: Any) -> Any:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: lambda x, f=function: f(x) for name, function in _UNARY.items()},
     **{name: _binary(name) for name in _BINARY},
-    **{f"reduce_{n}": _reduction(getattr(ops, n)) for n in ("sum", "mean", "max", "min", "prod", "std")},
+    **{
+        f"reduce_{n}": _reduction(getattr(ops, n))
+        for n in ("sum", "mean", "max", "min", "prod", "std")
+    },
     "reduce_variance": _reduction(ops.var),
     "mean": _reduction(ops.mean),
     "add_n": lambda inputs: functools.reduce(ops.add, inputs),
     "cast": lambda x, dtype: ops.cast(x, dtype),
-    "clip_by_value": lambda t, clip_value_min, clip_value_max: ops.clip(t, clip_value_min, clip_value_max),
+    "clip_by_value": lambda t, clip_value_min, clip_value_max: ops.clip(
+        t, clip_value_min, clip_value_max
+    ),
     "concat": lambda values, axis: ops.concatenate(values, axis),
     "convert_to_tensor": lambda value, dtype=None: ops.cast(value, dtype) if dtype else value,
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
@@ -137,10 +155,16 @@ def make(kind: str, config: Config) -> Callable[..., Any]:
             for place, value in sorted(config.get("constants", {}).items()):
                 arguments.insert(int(place), value)
         known = inspect.signature(function).parameters
-        options = {k: v for k, v in options.items() if k != "name" and (k in known or v is not False)}
+        options = {
+            k: v for k, v in options.items() if k != "name" and (k in known or v is not False)
+        }
         try:
             return function(*arguments, **options)
         except (TypeError, ValueError) as error:
-            raise refusal(kind, config, f"calls {symbol} in a way that Keras 3 cannot: {error}") from error
+            raise refusal(
+                kind,
+                config,
+                f"calls {symbol} in a way that Keras 3 cannot: {str(error).rstrip('.')}",
+            ) from error
 
     return call

@@ -96,4 +96,6 @@ def _from_keras1(kind: str, old: Config) -> tuple[str, Config]:
     if kind == "ZeroPadding2D" and len(sides := config["padding"]) == 4:
         config["padding"] = sides[:2], sides[2:]
     # Its dense layer, like today's, acts on the last axis.
-    return re.sub(r"(Atrous)?Convolution", "Conv", kind).replace("TimeDistributedDense", "Dense"), config
+    return re.sub(r"(Atrous)?Convolution", "Conv", kind).replace(
+        "TimeDistributedDense", "Dense"
+    ), config

@@ -56,8 +56,12 @@ def _read(location: Path, forget_bias: float | None, stack: contextlib.ExitStack
         archive = stack.enter_context(zipfile.ZipFile(files[0]))
         if any(name.endswith("/data.pkl") for name in archive.namelist()):
             return state_dict.read_pickles(files)
-        weights = stack.enter_context(h5py.File(stack.enter_context(archive.open("model.weights.h5"))))
-        return keras3.read([weights], hdf5.tensors([weights]), json.loads(archive.read("config.json")))
+        weights = stack.enter_context(
+            h5py.File(stack.enter_context(archive.open("model.weights.h5")))
+        )
+        return keras3.read(
+            [weights], hdf5.tensors([weights]), json.loads(archive.read("config.json"))
+        )
     opened = [stack.enter_context(h5py.File(file, "r")) for file in files]
     tensors = hdf5.tensors(opened)
     return keras2.read(opened[0], tensors) or keras3.read(opened, tensors, None)

@@ -22,7 +22,9 @@ _CURE = "Copy its .index and all its .data-* files again"
 
 def read(prefix: Path, forget_bias: float | None, stack: contextlib.ExitStack) -> Contents:
     index = Path(f"{prefix}.index")
-    data = [file for file in prefix.parent.iterdir() if file.name.startswith(f"{prefix.name}.data-")]
+    data = [
+        file for file in prefix.parent.iterdir() if file.name.startswith(f"{prefix.name}.data-")
+    ]
     files = [index, *data] if index.exists() else paths.v1_files(prefix)
     pattern = _literal(prefix, files, stack)
     if prefix not in files and not index.exists():

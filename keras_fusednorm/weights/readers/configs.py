@@ -13,7 +13,9 @@ def members(model: Any) -> list[dict[str, Any]] | None:
     """The entries of a model's layers, or None if this is no model. Early ones are a bare list."""
     config = model.get("config")
     found = config.get("layers") if isinstance(config, dict) else config
-    is_entries = isinstance(found, list) and all(isinstance(e, dict) and "config" in e for e in found)
+    is_entries = isinstance(found, list) and all(
+        isinstance(e, dict) and "config" in e for e in found
+    )
     return found if is_entries else None
 
 
@@ -32,11 +34,15 @@ def layers_of(model: Any, names: Names = ()) -> Iterator[tuple[Names, dict[str, 
         yield from [(chain, entry)] if members(entry) is None else layers_of(entry, chain)
 
 
-def settings_of(entry: dict[str, Any], backward: bool, cell: int, keras_version: int) -> dict[str, Any]:
+def settings_of(
+    entry: dict[str, Any], backward: bool, cell: int, keras_version: int
+) -> dict[str, Any]:
     """`cell` counts the cells of a stack, and is 0 for any other layer."""
     config = entry["config"]
     while isinstance(
-        inner := (backward and config.get("backward_layer")) or config.get("layer") or config.get("cell"),
+        inner := (backward and config.get("backward_layer"))
+        or config.get("layer")
+        or config.get("cell"),
         dict,
     ):
         config = inner["config"]

@@ -35,17 +35,24 @@ def read(file: h5py.File, tensors: dict[str, Stored]) -> Contents | None:
         return None
     # HDF5 lists alphabetically, so the order has to come from the attributes.
     groups = {}
-    for name in (*_listed(root, "layer_names"), *["top_level_model_weights"] * ("top_level_model_weights" in root)):
+    for name in (
+        *_listed(root, "layer_names"),
+        *["top_level_model_weights"] * ("top_level_model_weights" in root),
+    ):
         if name not in root:
             raise CheckpointError(f"The file is damaged: it lists a layer {name!r} that it lacks.")
-        keys = {weight: f"{prefix}{name}/{weight}" for weight in _listed(root[name], "weight_names")}
+        keys = {
+            weight: f"{prefix}{name}/{weight}" for weight in _listed(root[name], "weight_names")
+        }
         if absent := [key for key in keys.values() if key not in tensors]:
             raise CheckpointError(f"The file is damaged: it lists {absent[0]!r}, but lacks it.")
         groups[name] = {weight: tensors[key] for weight, key in keys.items()}
 
     facts = {key: text(value) for key, value in (*file.attrs.items(), *root.attrs.items())}
     weights = [weight for group in groups.values() for weight in group]
-    version = int(facts.get("keras_version", "1" if any(map(keras1.split_name, weights)) else "2")[0])
+    version = int(
+        facts.get("keras_version", "1" if any(map(keras1.split_name, weights)) else "2")[0]
+    )
     config = json.loads(facts["model_config"]) if "model_config" in facts else None
     contents = Contents(
         "keras1-h5" if version < 2 else "keras2-h5",
@@ -74,11 +81,15 @@ def read(file: h5py.File, tensors: dict[str, Stored]) -> Contents | None:
 
 def _listed(group: h5py.Group, attribute: str) -> list[str]:
     """A list that Keras 2 cut into numbered attributes if it was long."""
-    parts = sorted((a for a in group.attrs if re.fullmatch(rf"{attribute}\d*", a)), key=natural_order)
+    parts = sorted(
+        (a for a in group.attrs if re.fullmatch(rf"{attribute}\d*", a)), key=natural_order
+    )
     return [text(name) for part in parts for name in np.atleast_1d(group.attrs[part])]
 
 
-def _layers(name: str, group: dict[str, Stored], entries: _Entries, version: int) -> list[SavedLayer]:
+def _layers(
+    name: str, group: dict[str, Stored], entries: _Entries, version: int
+) -> list[SavedLayer]:
     """The layers in one group. A nested model is one group, with its frozen weights last."""
     is_keras1 = version < 2 and all(map(keras1.split_name, group))
     owners = _by_owner(group, is_keras1)
@@ -89,10 +100,14 @@ def _layers(name: str, group: dict[str, Stored], entries: _Entries, version: int
     layers, places = [], {}
     counts: dict[int | None, Iterator[int]] = collections.defaultdict(itertools.count)
     for owner, weights in owners.items():
-        weights, conversion = keras1.convert(weights) if is_keras1 else cells.from_keras2(weights) or (weights, "")
+        weights, conversion = (
+            keras1.convert(weights) if is_keras1 else cells.from_keras2(weights) or (weights, "")
+        )
         (inner, backward), recurrent = _split_direction(owner), "recurrent_kernel" in weights
         inner = "" if f"/{name}".endswith(f"/{inner}") else inner.removeprefix(f"{name}/")
         place, names, entry = _entry(inner, by_name, entries) or (None, (name, inner), None)
+        if entry and "vector_u" in weights:  # They are the wrapper's.
+            names = names[:-1]
         path = name if len(owners) == 1 else f"{name}/{owner.removeprefix(name + '/')}"
         layer = SavedLayer(
             path,
@@ -103,7 +118,9 @@ def _layers(name: str, group: dict[str, Stored], entries: _Entries, version: int
             backward=recurrent and backward,
             conversion=conversion,
             dialect="keras1" if is_keras1 else "",
-            settings=configs.settings_of(entry, backward, next(counts[place]), version) if entry else {},
+            settings=configs.settings_of(entry, backward, next(counts[place]), version)
+            if entry
+            else {},
         )
         layers.append(layer)
         places[layer] = place
@@ -142,7 +159,9 @@ def _by_owner(group: dict[str, Stored], is_keras1: bool) -> dict[str, dict[str, 
     return dict(part for item in owners.items() for part in _without_wrapper(*item))
 
 
-def _without_wrapper(owner: str, weights: dict[str, Stored]) -> Iterator[tuple[str, dict[str, Stored]]]:
+def _without_wrapper(
+    owner: str, weights: dict[str, Stored]
+) -> Iterator[tuple[str, dict[str, Stored]]]:
     """In Keras 3, spectral normalization holds the kernel, and the layer inside it the rest."""
     if "vector_u" in weights and "bias" in weights:
         yield f"{owner}_", {"bias": weights.pop("bias")}

@@ -37,7 +37,9 @@ def read(files: Sequence[h5py.File], tensors: dict[str, Stored], config: Any) ->
 
     def name_of(path: str) -> str:
         found = (file.get(f"{path}/vars".lstrip("/")) for file in files)
-        return next((text(g.attrs["name"]) for g in found if g is not None and "name" in g.attrs), "")
+        return next(
+            (text(g.attrs["name"]) for g in found if g is not None and "name" in g.attrs), ""
+        )
 
     def names_of(path: str) -> Names:
         outer = names_of(parent(path)) if parent(path) else ()
@@ -54,8 +56,14 @@ def read(files: Sequence[h5py.File], tensors: dict[str, Stored], config: Any) ->
         owner, backward = _CELL.sub("", path), "backward_layer" in path.split("/")
         scope = parent(parent(owner)) if leaf(parent(owner)) == "layers" else owner
         names, series = names_of(owner), without_numbers(path)
-        settings = configs.settings_of(entries[names], backward, next(counts[names]), 3) if names in entries else {}
+        settings = (
+            configs.settings_of(entries[names], backward, next(counts[names]), 3)
+            if names in entries
+            else {}
+        )
         contents.layers.append(
-            SavedLayer(path, scope, weights, names, series, owner != path, backward, settings=settings)
+            SavedLayer(
+                path, scope, weights, names, series, owner != path, backward, settings=settings
+            )
         )
     return contents

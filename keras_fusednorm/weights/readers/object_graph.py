@@ -110,9 +110,14 @@ class _Graph:
             owners[-1][1][role] = self.values[node]
         layers = []
         for path, weights in owners:
-            names, recurrent = _names(path, "recurrent_kernel" in weights), "recurrent_kernel" in weights
+            names, recurrent = (
+                _names(path, "recurrent_kernel" in weights),
+                "recurrent_kernel" in weights,
+            )
             backward = recurrent and "/backward_" in f"/{path}"
-            layers.append(SavedLayer(path, "/".join(names[:-1]), weights, names, "", recurrent, backward))
+            layers.append(
+                SavedLayer(path, "/".join(names[:-1]), weights, names, "", recurrent, backward)
+            )
         return layers
 
     def optimizers(self) -> Iterator[SavedOptimizer]:
@@ -160,7 +165,9 @@ def _layer(
         _LAYER_EDGE.sub("", owner),
         weights,
         _names(former, recurrent),
-        attributes=tuple(edge.lstrip("_") for edge in _ANY_LAYER_EDGE.sub("", owner).split("/") if edge),
+        attributes=tuple(
+            edge.lstrip("_") for edge in _ANY_LAYER_EDGE.sub("", owner).split("/") if edge
+        ),
     )
     if _LAYER_EDGE.search(owner):  # The attributes lead to its model, not to it.
         layer.attributes = ()
@@ -173,7 +180,9 @@ def _layer(
 
     cell = leaf(former) if "_cell" in leaf(former) else ""
     if kind == "tf1-object" and (converted := cells.from_tf1(weights, cell, forget_bias)):
-        layer.as_cell = SavedLayer(path, owner, converted[0], recurrent=True, conversion=converted[1])
+        layer.as_cell = SavedLayer(
+            path, owner, converted[0], recurrent=True, conversion=converted[1]
+        )
         if cell or owner != path:
             return layer.as_cell
     return layer

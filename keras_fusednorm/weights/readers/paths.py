@@ -47,7 +47,9 @@ def v1_files(prefix: Path) -> list[Path]:
     """The one file, or the shards, of a checkpoint in TensorFlow's first format."""
     if prefix.is_file() or not prefix.parent.is_dir():
         return [prefix] * _is_v1(prefix)
-    shards = (file for file in prefix.parent.iterdir() if _V1_SHARD.sub("", file.name) == prefix.name)
+    shards = (
+        file for file in prefix.parent.iterdir() if _V1_SHARD.sub("", file.name) == prefix.name
+    )
     return sorted(filter(_is_v1, shards))
 
 
@@ -82,7 +84,9 @@ def _locate_in(directory: Path) -> Path:
 def _checkpoints_in(directory: Path) -> list[Path]:
     files = [file for file in directory.iterdir() if not file.name.startswith(".")]
     lists = [file for file in files if file.name.endswith(_SHARD_LISTS)]
-    stems = "|".join(re.escape(file.name.rsplit(".", 2)[0].removesuffix(".safetensors")) for file in lists)
+    stems = "|".join(
+        re.escape(file.name.rsplit(".", 2)[0].removesuffix(".safetensors")) for file in lists
+    )
     found = set(lists)
     for file in files:
         if file.suffix == ".index":

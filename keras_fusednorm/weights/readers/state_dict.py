@@ -125,7 +125,9 @@ def _contents(tensors: dict[str, Stored], order: Order) -> Contents:
                 cells[int(match[2] or 0), bool(match[3])][match[1]] = weights.pop(role)
         for (level, backward), cell in sorted(cells.items()):
             place = f"{path}/l{level}{'_reverse' * backward}".lstrip("/")
-            layers.append(layer(place, scope=path, recurrent=True, backward=backward, **_cell(cell)))
+            layers.append(
+                layer(place, scope=path, recurrent=True, backward=backward, **_cell(cell))
+            )
         if weights:
             layers.append(layer(path, weights=weights))
     return Contents("pytorch", layers, list(tensors))

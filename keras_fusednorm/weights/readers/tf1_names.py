@@ -75,12 +75,16 @@ def read(tensors: dict[str, Stored], forget_bias: float | None) -> Contents:
         match = matches.get(path)
         if match and path in extended:
             problem = f"it has {extended[path]!r} too, which no Keras layer computes"
-            layers.append(dataclasses.replace(_cell(path, match["place"], weights, ""), problem=problem))
+            layers.append(
+                dataclasses.replace(_cell(path, match["place"], weights, ""), problem=problem)
+            )
         elif match and (converted := cells.from_tf1(weights, match["cell"], forget_bias)):
             layers.append(_cell(path, match["place"], *converted))
         elif weights:
             series = without_numbers(path)
-            layers.append(SavedLayer(path, parent(path), weights, split(path), series, order="numbers"))
+            layers.append(
+                SavedLayer(path, parent(path), weights, split(path), series, order="numbers")
+            )
 
     stacks = grouped((layer for layer in layers if layer.cell()), lambda layer: layer.scope)
     layers = [layer for layer in layers if not _repeats_cells(layer, stacks)]

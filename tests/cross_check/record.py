@@ -1,0 +1,41 @@
+"""Writes a call of each kernel, with its results, for replay.cc: `record.py FILE`."""
+
+import struct
+import sys
+
+import numpy as np
+from keras import ops
+
+import keras_fusednorm as kf
+from keras_fusednorm.backend import backend, library
+from tests.helpers import normal, tensor
+from tests.test_native import workload
+
+DTYPES = ["float32", "float64", "float16", "bfloat16", "bool"]  # As `DType` in csrc/core/call.h.
+
+
+def numbers(*values):
+    return struct.pack(f"{len(values)}q", *values)
+
+
+def record(file, call):
+    def recording(name, inputs, outputs, settings):
+        results = call(name, inputs, outputs, settings)
+        fields = library.signature(name, inputs, outputs, settings, 3).split(";")
+        signature = ";".join([name, "baseline", *fields[2:]]).encode()
+        file.write(numbers(len(signature)) + signature + numbers(len(inputs), len(results)))
+        for value in map(ops.convert_to_numpy, [*inputs.values(), *results.values()]):
+            file.write(numbers(value.nbytes) + value.tobytes())
+            file.write(numbers(DTYPES.index(value.dtype.name), value.ndim, *value.shape))
+        return results
+
+    return recording
+
+
+if __name__ == "__main__":
+    with open(sys.argv[1], "wb") as file:
+        backend.call_kernel = record(file, backend.call_kernel)
+        workload()(0)
+        for dtype in ("float16", "bfloat16"):
+            x = tensor(np.geomspace(1e-4, 1e4, 4096).reshape(-1, 8), dtype)
+            kf.ops.rms_norm(x, normal(8))
