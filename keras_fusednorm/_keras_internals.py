@@ -94,8 +94,8 @@ class VariableView(keras.Variable):
         read: Callable[[], Any],
         write: Callable[[Any], None],
     ) -> None:
-        vars(self).update(vars(whole), _name=name, _shape=shape, _ndim=len(shape))
-        vars(self).update(_whole=whole, _read=read, _write=write, _path=f"{whole.path}/{name}")
+        self.__dict__.update(vars(whole), _name=name, _shape=shape, _ndim=len(shape))
+        self.__dict__.update(_whole=whole, _read=read, _write=write, _path=f"{whole.path}/{name}")
 
     @property
     def value(self) -> Any:
@@ -224,13 +224,15 @@ SET_ATTRIBUTE_HOOK = "_setattr_hook"  # A layer calls this method before it sets
 TRAINABLE = "_trainable"
 # What makes a layer the object that it is, and no copy takes over.
 IDENTITY = frozenset({
-    "_inbound_nodes", "_outbound_nodes", "build", "call", "inner_loop", RUN_GRAPH, SET_ATTRIBUTE_HOOK,
+    "_inbound_nodes", "_outbound_nodes", "build", "call", "inner_loop", RUN_GRAPH,
+    SET_ATTRIBUTE_HOOK,
 })  # fmt: skip
 # What a model gets from being compiled and trained.
 _TRAINING_STATE = frozenset({
-    "compiled", "optimizer", "loss", "history", "train_function", "test_function", "predict_function",
-    "_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker", "_eval_epoch_iterator",
-    "_jit_compile", "_run_eagerly", "steps_per_execution", "_jax_state", "_compiled_trainable_state",
+    "compiled", "optimizer", "loss", "history", "train_function", "test_function",
+    "predict_function", "_compile_config", "_compile_loss", "_compile_metrics", "_loss_tracker",
+    "_eval_epoch_iterator", "_jit_compile", "_run_eagerly", "steps_per_execution", "_jax_state",
+    "_compiled_trainable_state",
 })  # fmt: skip
 _SETTINGS = frozenset({
     "_dtype_policy", "_input_spec", "_build_shapes_dict", "_auto_config", "_remat_mode",
@@ -249,7 +251,7 @@ _STORES = ("trainable_variables", "non_trainable_variables", "seed_generators")
 
 def alias_of(layer: keras.Layer) -> keras.Layer:
     """A layer that shares all of another's state, but has its own place in graphs."""
-    alias = type(layer).__new__(type(layer))
+    alias = layer.__new__(type(layer))
     vars(alias).update({k: v for k, v in vars(layer).items() if k not in IDENTITY})
     vars(alias).update(_inbound_nodes=[], _outbound_nodes=[])
     return alias
@@ -257,7 +259,7 @@ def alias_of(layer: keras.Layer) -> keras.Layer:
 
 def blank_like(layer: keras.Layer) -> keras.Layer:
     """A layer of the same class that has run Keras's constructor alone."""
-    blank = type(layer).__new__(type(layer))
+    blank = layer.__new__(type(layer))
     (keras.Model if isinstance(layer, keras.Model) else keras.Layer).__init__(
         blank, name=layer.name
     )

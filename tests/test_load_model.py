@@ -21,32 +21,75 @@ OLD = {"recurrent_activation": "hard_sigmoid"}
 
 # The input and the arguments of each layer that needs more than its name says.
 ARGUMENTS = {
-    "Activation": (FLAT, "hard_sigmoid"), "AlphaDropout": (FLAT, 0.1), "Dropout": (FLAT, 0.1),
-    "GaussianDropout": (FLAT, 0.1), "GaussianNoise": (FLAT, 0.1), "Dense": (STEPS, 3, "hard_sigmoid"),
-    "EinsumDense": (FLAT, "ab,bc->ac", 3, "gelu", "c"), "GroupNormalization": (IMAGE, 2),
-    "Bidirectional": (STEPS, L.GRU(3, return_sequences=True, **OLD), "sum"), "GRU": (STEPS, 3),
-    "LSTM": (STEPS, 3, "tanh", "hard_sigmoid"), "SimpleRNN": (STEPS, 3, "hard_sigmoid"),
-    "RNN": (STEPS, [L.LSTMCell(3, **OLD), L.GRUCell(2, reset_after=False, **OLD), L.SimpleRNNCell(2)]),
-    "TimeDistributed": (STEPS, L.BatchNormalization()), "SpectralNormalization": (FLAT, L.Dense(3)),
-    "Permute": (STEPS, (2, 1)), "RepeatVector": (FLAT, 2), "Reshape": (STEPS, (-1, 2)), "Flatten": (IMAGE,),
-    "Rescaling": (FLAT, 2.0, 1.0), "Resizing": (IMAGE, 4, 9), "CenterCrop": (IMAGE, 4, 4),
-    "RandomBrightness": (IMAGE, 0.1), "RandomContrast": (IMAGE, 0.1), "RandomCrop": (IMAGE, 6, 6),
-    "RandomFlip": (IMAGE,), "RandomRotation": (IMAGE, 0.1), "RandomTranslation": (IMAGE, 0.1, 0.1),
-    "RandomZoom": (IMAGE, 0.1), "Discretization": (FLAT, [-0.5, 0.5]), "ReLU": (FLAT, 0.5, 0.1),
-    "Embedding": ("ids", 9, 3), "CategoryEncoding": ("ids", 9), "Hashing": ("ids", 5), "Dot": ("two", 2),
+    "Activation": (FLAT, "hard_sigmoid"),
+    "AlphaDropout": (FLAT, 0.1),
+    "Dropout": (FLAT, 0.1),
+    "GaussianDropout": (FLAT, 0.1),
+    "GaussianNoise": (FLAT, 0.1),
+    "Dense": (STEPS, 3, "hard_sigmoid"),
+    "EinsumDense": (FLAT, "ab,bc->ac", 3, "gelu", "c"),
+    "GroupNormalization": (IMAGE, 2),
+    "Bidirectional": (STEPS, L.GRU(3, return_sequences=True, **OLD), "sum"),
+    "GRU": (STEPS, 3),
+    "LSTM": (STEPS, 3, "tanh", "hard_sigmoid"),
+    "SimpleRNN": (STEPS, 3, "hard_sigmoid"),
+    "RNN": (
+        STEPS,
+        [L.LSTMCell(3, **OLD), L.GRUCell(2, reset_after=False, **OLD), L.SimpleRNNCell(2)],
+    ),
+    "TimeDistributed": (STEPS, L.BatchNormalization()),
+    "SpectralNormalization": (FLAT, L.Dense(3)),
+    "Permute": (STEPS, (2, 1)),
+    "RepeatVector": (FLAT, 2),
+    "Reshape": (STEPS, (-1, 2)),
+    "Flatten": (IMAGE,),
+    "Rescaling": (FLAT, 2.0, 1.0),
+    "Resizing": (IMAGE, 4, 9),
+    "CenterCrop": (IMAGE, 4, 4),
+    "RandomBrightness": (IMAGE, 0.1),
+    "RandomContrast": (IMAGE, 0.1),
+    "RandomCrop": (IMAGE, 6, 6),
+    "RandomFlip": (IMAGE,),
+    "RandomRotation": (IMAGE, 0.1),
+    "RandomTranslation": (IMAGE, 0.1, 0.1),
+    "RandomZoom": (IMAGE, 0.1),
+    "Discretization": (FLAT, [-0.5, 0.5]),
+    "ReLU": (FLAT, 0.5, 0.1),
+    "Embedding": ("ids", 9, 3),
+    "CategoryEncoding": ("ids", 9),
+    "Hashing": ("ids", 5),
+    "Dot": ("two", 2),
     "MultiHeadAttention": ("attention", 2, 3),
-    **{name: ("two",) for name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate")},
-    "Attention": ("two", True), "AdditiveAttention": ("two",),
-}  # fmt: skip
+    **{
+        name: ("two",)
+        for name in ("Add", "Subtract", "Multiply", "Average", "Maximum", "Minimum", "Concatenate")
+    },
+    "Attention": ("two", True),
+    "AdditiveAttention": ("two",),
+}
 REFUSED = {
-    "LocallyConnected1D": (STEPS, 2, 2), "LocallyConnected2D": (IMAGE, 2, 2), "RandomHeight": (IMAGE, 0.1),
-    "RandomWidth": (IMAGE, 0.1), "Lambda": (FLAT, lambda x: x),
-}  # fmt: skip
+    "LocallyConnected1D": (STEPS, 2, 2),
+    "LocallyConnected2D": (IMAGE, 2, 2),
+    "RandomHeight": (IMAGE, 0.1),
+    "RandomWidth": (IMAGE, 0.1),
+    "Lambda": (FLAT, lambda x: x),
+}
 # Base classes and cells, which other cases hold, and layers that tf_keras writes to no .h5 file.
 NOT_ALONE = {
-    "Layer", "InputLayer", "Wrapper", "AbstractRNNCell", "GRUCell", "LSTMCell", "SimpleRNNCell",
-    "StackedRNNCells", "DenseFeatures", "HashedCrossing", "IntegerLookup", "StringLookup", "TextVectorization",
-}  # fmt: skip
+    "Layer",
+    "InputLayer",
+    "Wrapper",
+    "AbstractRNNCell",
+    "GRUCell",
+    "LSTMCell",
+    "SimpleRNNCell",
+    "StackedRNNCells",
+    "DenseFeatures",
+    "HashedCrossing",
+    "IntegerLookup",
+    "StringLookup",
+    "TextVectorization",
+}
 NAMES = sorted(
     {c.__name__ for c in vars(L).values() if inspect.isclass(c) and issubclass(c, L.Layer)}
     - NOT_ALONE
@@ -158,9 +201,11 @@ GRAPHS = {
     "layer as activation": lambda x: L.Dense(3, L.LeakyReLU(0.1), kernel_constraint="max_norm")(x),
     "norm over two axes": lambda x: L.LayerNormalization(axis=[1, 2])(x),
     "norm kept in inference": lambda x: L.BatchNormalization(axis=1)(x, training=False),
-    "causal attention": lambda x: L.MultiHeadAttention(2, 2)(x, x, use_causal_mask=True, return_attention_scores=True),
+    "causal attention": lambda x: L.MultiHeadAttention(2, 2)(
+        x, x, use_causal_mask=True, return_attention_scores=True
+    ),
     "synchronized": lambda x: L.experimental.SyncBatchNormalization()(x),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", GRAPHS)
@@ -229,24 +274,55 @@ def write_keras1(config, weights):
 
 def test_a_keras_1_model_from_theano():
     """The file is put together here, in Keras 1.2's layout, from the oracle's weights."""
-    old = scramble_old(k.Sequential([
-        k.Input((5, 5, 2)), L.Conv2D(3, (3, 2), activation="relu"), L.BatchNormalization(), L.MaxPooling2D(1),
-        L.Reshape((12, 3)), L.LSTM(2, return_sequences=True, **OLD), L.GRU(2, reset_after=False, **OLD), L.Dense(1),
-    ]))  # fmt: skip
+    old = scramble_old(
+        k.Sequential(
+            [
+                k.Input((5, 5, 2)),
+                L.Conv2D(3, (3, 2), activation="relu"),
+                L.BatchNormalization(),
+                L.MaxPooling2D(1),
+                L.Reshape((12, 3)),
+                L.LSTM(2, return_sequences=True, **OLD),
+                L.GRU(2, reset_after=False, **OLD),
+                L.Dense(1),
+            ]
+        )
+    )
     conv, norm, _, _, lstm, gru, dense = (layer.get_weights() for layer in old.layers)
-    gated = {"output_dim": 2, "inner_activation": "hard_sigmoid", "inner_init": "orthogonal", "dropout_W": 0.0,
-             "consume_less": "cpu", "input_dim": 3, "U_regularizer": {"name": "L1L2Regularizer", "l1": 0, "l2": 0.1}}  # fmt: skip
+    gated = {
+        "output_dim": 2,
+        "inner_activation": "hard_sigmoid",
+        "inner_init": "orthogonal",
+        "dropout_W": 0.0,
+        "consume_less": "cpu",
+        "input_dim": 3,
+        "U_regularizer": {"name": "L1L2Regularizer", "l1": 0, "l2": 0.1},
+    }
     config = {
-        "Convolution2D": {"nb_filter": 3, "nb_row": 3, "nb_col": 2, "subsample": [1, 1], "border_mode": "valid",
-                          "dim_ordering": "tf", "activation": "relu", "bias": True, "init": "uniform",
-                          "batch_input_shape": [None, 5, 5, 2], "input_dtype": "float32"},
+        "Convolution2D": {
+            "nb_filter": 3,
+            "nb_row": 3,
+            "nb_col": 2,
+            "subsample": [1, 1],
+            "border_mode": "valid",
+            "dim_ordering": "tf",
+            "activation": "relu",
+            "bias": True,
+            "init": "uniform",
+            "batch_input_shape": [None, 5, 5, 2],
+            "input_dtype": "float32",
+        },
         "BatchNormalization": {"mode": 0, "axis": -1, "epsilon": 1e-3},
         "Dropout": {"p": 0.5},
         "Reshape": {"target_shape": [12, 3]},
         "LSTM": {**gated, "return_sequences": True, "forget_bias_init": "one"},
         "GRU": gated,
-        "Dense": {"output_dim": 1, "input_dim": 2, "W_constraint": {"name": "MaxNorm", "m": 3, "axis": 0}},
-    }  # fmt: skip
+        "Dense": {
+            "output_dim": 1,
+            "input_dim": 2,
+            "W_constraint": {"name": "MaxNorm", "m": 3, "axis": 0},
+        },
+    }
 
     def by_gate(values, gates):
         return {

@@ -275,8 +275,13 @@ def tensors_of(case):
 
 def test_cells_as_tensorflow_0_named_them():
     case, old = legacy.Case("tf18_basiclstm_2l_forget_bias"), {}
-    words = {"multi_rnn_cell/cell_": "MultiRNNCell/Cell", "rnn/": "RNN/", "basic_lstm_cell": "BasicLSTMCell/Linear",
-             "kernel": "Matrix", "bias": "Bias"}  # fmt: skip
+    words = {
+        "multi_rnn_cell/cell_": "MultiRNNCell/Cell",
+        "rnn/": "RNN/",
+        "basic_lstm_cell": "BasicLSTMCell/Linear",
+        "kernel": "Matrix",
+        "bias": "Bias",
+    }
     for key, value in tensors_of(case).items():
         for word, before in words.items():
             key = key.replace(word, before)
@@ -288,7 +293,8 @@ def test_cells_as_tensorflow_0_named_them():
 def test_a_buffer_under_another_name():
     case = legacy.Case("tf18_opaque_gru_2l")
     path = write_tf1("tf1", {"model/gru_params": case.io["flat"], "model/softmax_w": array((3, 3))})
-    assert kf.load_weights(model := case.model(), path).left_over == ["model/softmax_w"]
+    model = case.model()
+    assert kf.load_weights(model, path).left_over == ["model/softmax_w"]
     case.check(model)
 
 

@@ -11,7 +11,9 @@ import pytest
 from keras import layers, ops
 
 import keras_fusednorm as kf
+from keras_fusednorm import engines
 from keras_fusednorm.backend import Spec, backend, cpus, library
+from keras_fusednorm.ops import gate
 from tests.frameworks import BACKEND
 from tests.helpers import assert_close, assert_same, normal, python, scramble, wide, with_gradients
 
@@ -28,6 +30,11 @@ def chain(channels):
     return kf.accelerate(scramble(keras.Sequential([keras.Input((None, channels)), *stack])))
 
 
+def gated(x):
+    engine = engines._ENGINES["native"]
+    return gate.excite(engine, *gate.squeeze(engine, x))
+
+
 def workload():
     """A function of a seed, large enough for every kernel to use its threads."""
     convolution, narrow, broad = chain(96), kf.PackedLSTM(24), kf.PackedGRU(400)
@@ -38,6 +45,7 @@ def workload():
         (lambda x: kf.ops.group_norm(x, groups=3).y, []),
         (lambda x: kf.ops.layer_norm(x, x[0, 0], pre_add=x), []),
         (kf.ops.local_response_norm, []),
+        (gated, []),
         (lambda x: convolution(x, training=True), convolution.trainable_weights),
         (lambda x: narrow(ops.reshape(x, (37, 108, 96))), narrow.weights),
         (lambda x: broad(x[:2, :9]), broad.weights),
@@ -103,7 +111,8 @@ def test_after_fork():
         for _ in range(3):
             if (child := os.fork()) == 0:
                 signal.alarm(60)
-                os._exit(0 if np.array_equal(kf.ops.layer_norm(x, gamma, gamma).numpy(), expected) else 1)
+                y = kf.ops.layer_norm(x, gamma, gamma).numpy()
+                os._exit(0 if np.array_equal(y, expected) else 1)
             print(os.waitpid(child, 0)[1])
         """,
         TF_NUM_INTRAOP_THREADS="3",
@@ -136,7 +145,7 @@ def test_more_than_two_to_the_31_elements():
             return y.reshape(-1)[[0, -1]].float().tolist()
 
         assert ends(kf.ops.local_response_norm(x, 1, k=1.0, alpha=1.0, beta=-1.0)) == [2, 30]
-        np.testing.assert_allclose(ends(kf.ops.rms_norm(x, epsilon=7.0)), [8**-0.5, 0.75], rtol=1e-2)
+        np.testing.assert_allclose(ends(kf.ops.rms_norm(x, epsilon=7.0)), [8**-0.5, 0.75], 1e-2)
         assert ends(kf.ops.depthwise_conv(x[None], torch.ones(2, channels, 1))) == [2, 4]
         """
     )
@@ -161,6 +170,7 @@ def valid_calls():
         (lambda x: convolution(x, training=True), convolution.trainable_weights),
         (lambda x: recurrent[0](x, initial_state=[x[:, 0, :2]] * 2, mask=mask), None),
         (recurrent[1], None),
+        (gated, []),
     ]
     with pytest.MonkeyPatch.context() as patch:
         for layer in recurrent:
@@ -220,7 +230,7 @@ def mutations(inputs, outputs, settings):
 
 @pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; on_jax has its refusals")
 def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
-    assert len({name for name, *_ in valid_calls}) >= 11
+    assert len({name for name, *_ in valid_calls}) >= 12
     for name, *arguments in valid_calls:
         assert attempt(name, *arguments)
         outcomes = [attempt(name, *changed) for changed in mutations(*arguments)]

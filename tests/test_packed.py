@@ -365,7 +365,8 @@ def test_a_changed_setting_acts_and_is_saved(layer, name, value):
     layer, x = layer(), normal((4, 5, 3))
     layer(x)
     setattr(layer, name, value)
-    assert layer.get_config()[name] == getattr(twin := layer.to_stock(), name) == value
+    twin = layer.to_stock()
+    assert layer.get_config()[name] == getattr(twin, name) == value
     with kf.kernels(False):
         assert_close(
             [layer(x, training=True), *canonical(layer)], [twin(x, training=True), *canonical(twin)]

@@ -48,29 +48,77 @@ DEEP = {"num_layers": 2, "bidirectional": True, "batch_first": True}
 # The rank of the input, the module, and the layers that compute the same.
 CASES = {
     "square dense": (2, lambda: nn.Linear(4, 4), lambda: [layers.Dense(4)]),
-    "einsum": (2, lambda: nn.Linear(4, 6), lambda: [layers.EinsumDense("ab,bcd->acd", (2, 3), bias_axes="cd"), layers.Reshape((6,))]),
+    "einsum": (
+        2,
+        lambda: nn.Linear(4, 6),
+        lambda: [layers.EinsumDense("ab,bcd->acd", (2, 3), bias_axes="cd"), layers.Reshape((6,))],
+    ),
     "conv 1": (3, lambda: nn.Conv1d(4, 4, 4), lambda: [layers.Conv1D(4, 4)]),
-    "grouped conv 2": (4, lambda: nn.Conv2d(4, 6, (3, 2), groups=2), lambda: [layers.Conv2D(6, (3, 2), groups=2)]),
-    "conv 3": (5, lambda: nn.Conv3d(4, 2, 2, bias=False), lambda: [layers.Conv3D(2, 2, use_bias=False)]),
-    "depthwise 1": (3, lambda: nn.Conv1d(4, 8, 3, groups=4), lambda: [layers.DepthwiseConv1D(3, depth_multiplier=2)]),
-    "depthwise 2": (4, lambda: nn.Conv2d(4, 12, 3, groups=4), lambda: [layers.DepthwiseConv2D(3, depth_multiplier=3)]),
+    "grouped conv 2": (
+        4,
+        lambda: nn.Conv2d(4, 6, (3, 2), groups=2),
+        lambda: [layers.Conv2D(6, (3, 2), groups=2)],
+    ),
+    "conv 3": (
+        5,
+        lambda: nn.Conv3d(4, 2, 2, bias=False),
+        lambda: [layers.Conv3D(2, 2, use_bias=False)],
+    ),
+    "depthwise 1": (
+        3,
+        lambda: nn.Conv1d(4, 8, 3, groups=4),
+        lambda: [layers.DepthwiseConv1D(3, depth_multiplier=2)],
+    ),
+    "depthwise 2": (
+        4,
+        lambda: nn.Conv2d(4, 12, 3, groups=4),
+        lambda: [layers.DepthwiseConv2D(3, depth_multiplier=3)],
+    ),
     "separable": (4, separable, lambda: [layers.SeparableConv2D(5, 3, depth_multiplier=2)]),
-    "transposed 1": (3, lambda: nn.ConvTranspose1d(4, 4, 3), lambda: [layers.Conv1DTranspose(4, 3)]),
-    "transposed 2": (4, lambda: nn.ConvTranspose2d(4, 3, 3, 2), lambda: [layers.Conv2DTranspose(3, 3, 2)]),
+    "transposed 1": (
+        3,
+        lambda: nn.ConvTranspose1d(4, 4, 3),
+        lambda: [layers.Conv1DTranspose(4, 3)],
+    ),
+    "transposed 2": (
+        4,
+        lambda: nn.ConvTranspose2d(4, 3, 3, 2),
+        lambda: [layers.Conv2DTranspose(3, 3, 2)],
+    ),
     "prelu": (4, lambda: nn.PReLU(4), lambda: [layers.PReLU(shared_axes=[1, 2])]),
     "batch norm": (4, lambda: nn.BatchNorm2d(4), lambda: [layers.BatchNormalization(**BATCH)]),
-    "fused batch norm": (3, lambda: nn.BatchNorm1d(4, affine=False), lambda: [kf.FusedBatchNormalization(scale=False, center=False, **BATCH)]),
-    "packed batch norm": (2, lambda: nn.BatchNorm1d(4), lambda: [kf.PackedBatchNormalization(**BATCH)]),
+    "fused batch norm": (
+        3,
+        lambda: nn.BatchNorm1d(4, affine=False),
+        lambda: [kf.FusedBatchNormalization(scale=False, center=False, **BATCH)],
+    ),
+    "packed batch norm": (
+        2,
+        lambda: nn.BatchNorm1d(4),
+        lambda: [kf.PackedBatchNormalization(**BATCH)],
+    ),
     "group norm": (4, lambda: nn.GroupNorm(2, 4), lambda: [kf.FusedGroupNormalization(2, **NORM)]),
-    "layer norm": (2, lambda: nn.LayerNorm(4, bias=False), lambda: [layers.LayerNormalization(center=False, **NORM)]),
+    "layer norm": (
+        2,
+        lambda: nn.LayerNorm(4, bias=False),
+        lambda: [layers.LayerNormalization(center=False, **NORM)],
+    ),
     "rms norm": (2, lambda: nn.RMSNorm(4, 1e-5), lambda: [kf.FusedRMSNormalization(**NORM)]),
     "lstm": (3, lambda: nn.LSTM(4, 4, **DEEP), lambda: both_ways(layers.LSTM)),
     "gru": (3, lambda: nn.GRU(4, 4, **DEEP), lambda: both_ways(layers.GRU)),
-    "gru without bias": (3, lambda: nn.GRU(4, 4, bias=False, **DEEP), lambda: both_ways(layers.GRU, use_bias=False)),
-    "packed lstm": (3, lambda: nn.LSTM(4, 4, 3, batch_first=True), lambda: [kf.PackedLSTM(4, 3, False, True)]),
+    "gru without bias": (
+        3,
+        lambda: nn.GRU(4, 4, bias=False, **DEEP),
+        lambda: both_ways(layers.GRU, use_bias=False),
+    ),
+    "packed lstm": (
+        3,
+        lambda: nn.LSTM(4, 4, 3, batch_first=True),
+        lambda: [kf.PackedLSTM(4, 3, False, True)],
+    ),
     "packed gru": (3, lambda: nn.GRU(4, 4, **DEEP), lambda: [kf.PackedGRU(4, 2, True, True)]),
     "packed rnn": (3, lambda: nn.RNN(4, 4, **DEEP), lambda: [kf.PackedSimpleRNN(4, 2, True, True)]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", CASES)

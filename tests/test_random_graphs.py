@@ -1,4 +1,4 @@
-"""Every rewrite of a random graph, with masks, sharing and nesting, computes what the graph does."""
+"""Every rewrite of a random graph, with masks, sharing and nesting, computes the same."""
 
 import warnings
 

@@ -39,7 +39,8 @@ struct Stage {
   Statistics statistics;
 
   Stage(Call& call, const std::string& prefix, DType real, Index channels)
-      : Stage(activation_of(call, prefix), call.optional(prefix + "statistics", real, {4, channels}),
+      : Stage(activation_of(call, prefix),
+              call.optional(prefix + "statistics", real, {4, channels}),
               call.optional(prefix + "gamma", real, {channels}),
               call.optional(prefix + "beta", real, {channels}), channels) {}
 
@@ -279,12 +280,14 @@ struct Pixels {
   FUSEDNORM_INLINE void each(const R* table, Index pitch, const Body body) const {
     const Pixels p = *this;
     for (Index i = 0; p.channels < kLanes<R> && i < p.count; ++i) {
-      body(i, 0, Cursor{p.at + i * p.step, p.lead, p.channels}, ColumnCoefficients<R>{table, pitch});
+      body(i, 0, Cursor{p.at + i * p.step, p.lead, p.channels},
+           ColumnCoefficients<R>{table, pitch});
     }
     for (Index i = 0; p.channels >= kLanes<R> && i < p.count; ++i) {
       Index v = 0;
       each_vector<R>(p.channels, [&](Index j, auto n) FUSEDNORM_INLINE {
-        body(i, v++, Cursor{p.at + i * p.step + j, p.lead, n}, ColumnCoefficients<R>{table + j, pitch});
+        body(i, v++, Cursor{p.at + i * p.step + j, p.lead, n},
+             ColumnCoefficients<R>{table + j, pitch});
       });
     }
   }
@@ -338,7 +341,8 @@ struct DepthwiseForward {
       for (Index column = begin; column < std::min(begin + across.stride, end); ++column) {
         reads.push_back({column * p.channels + task.first, across.stride * p.channels,
                          ceil_div(end - column, across.stride), task.channels, read_lead});
-        starts.push_back((column - left) % across.stride * length + (column - left) / across.stride);
+        starts.push_back((column - left) % across.stride * length +
+                         (column - left) / across.stride);
       }
 
       Index staged = 0;
@@ -351,9 +355,11 @@ struct DepthwiseForward {
           const Index iy = top + k * down.dilation;
           if (iy < 0 || iy >= down.size) continue;
           const Index slot = task.slot(iy);
-          for (const Tap& tap : columns) taps.push_back({slot + tap.start, k * across.taps + tap.weight});
+          for (const Tap& tap : columns)
+            taps.push_back({slot + tap.start, k * across.taps + tap.weight});
         }
-        const Index at = ((tile.image * down.outputs + oy) * across.outputs + tile.column) * p.channels;
+        const Index at =
+            ((tile.image * down.outputs + oy) * across.outputs + tile.column) * p.channels;
         for (Index iy = from; iy < staged; ++iy) {
           const Index source = (tile.image * down.size + iy) * across.size * p.channels;
           const Index slot = task.slot(iy);
@@ -365,7 +371,8 @@ struct DepthwiseForward {
         }
         task.template convolve<false>(taps, tile.columns);
         if (measure && !std::exchange(guessed, true)) guess_means(task, tile.columns, guesses[0]);
-        finish({at + task.first, p.channels, tile.columns, task.channels, write_lead}, task, guesses[0]);
+        finish({at + task.first, p.channels, tile.columns, task.channels, write_lead}, task,
+               guesses[0]);
         if (measure) task.end_row();
       }
     }
@@ -376,9 +383,10 @@ struct DepthwiseForward {
   void stage(const Pixels& pixels, Index first, const Planes<R> to) const {
     const T* from = x;
     with_activation<R>(p.in.activation, [&](auto activation) FUSEDNORM_INLINE {
-      pixels.each(in[0] + first, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
-        to[v][i] = activation.value((cursor.read(from) - k[kCenter]) * k[kScale] + k[kShift]);
-      });
+      pixels.each(
+          in[0] + first, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+            to[v][i] = activation.value((cursor.read(from) - k[kCenter]) * k[kScale] + k[kShift]);
+          });
     });
   }
 
@@ -407,10 +415,12 @@ struct DepthwiseForward {
     }
     if (T* to = y) {
       with_activation<R>(p.out.activation, [&](auto activation) FUSEDNORM_INLINE {
-        pixels.each(table, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
-          const V value = rounded<T>(results[v][i] + load(offsets + v * kLanes<R>));
-          cursor.write(to, activation.value((value - k[kCenter]) * k[kScale] + k[kShift]), stream);
-        });
+        pixels.each(
+            table, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+              const V value = rounded<T>(results[v][i] + load(offsets + v * kLanes<R>));
+              cursor.write(to, activation.value((value - k[kCenter]) * k[kScale] + k[kShift]),
+                           stream);
+            });
       });
     }
   }
@@ -527,11 +537,12 @@ struct DepthwiseBackward {
     const T *upstream = dy, *saved = convolved;
     const bool corrected = out_measured;
     with_activation<R>(p.out.activation, [&](auto activation) FUSEDNORM_INLINE {
-      pixels.each(out[0] + first, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
-        const V centered = saved ? cursor.read(saved) - k[kCenter] : V{};
-        const V g = activation.gate(cursor.read(upstream), centered * k[kScale] + k[kShift]);
-        to[v][i] = g * k[kScale] + (corrected ? centered * k[kSlope] + k[kOffset] : V{});
-      });
+      pixels.each(
+          out[0] + first, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
+            const V centered = saved ? cursor.read(saved) - k[kCenter] : V{};
+            const V g = activation.gate(cursor.read(upstream), centered * k[kScale] + k[kShift]);
+            to[v][i] = g * k[kScale] + (corrected ? centered * k[kSlope] + k[kOffset] : V{});
+          });
     });
   }
 
@@ -635,8 +646,17 @@ inline void depthwise_backward(Call& call) {
     const T* x = p.repeated(memory);
     const ConvolutionCuts cuts(p, p.down.size, p.across.size);
     const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>(first.data(), second.data());
-    const DepthwiseBackward<T> pass{p, cuts, x, dy.as<T>(), convolved.as<T>(), in, out, in_measured,
-                                    bool(out_dgamma), worth_streaming(dx.data, dx.size() * sizeof(T), {x}), memory.empty() ? dx.as<T>() : memory.data()};
+    const DepthwiseBackward<T> pass{p,
+                                    cuts,
+                                    x,
+                                    dy.as<T>(),
+                                    convolved.as<T>(),
+                                    in,
+                                    out,
+                                    in_measured,
+                                    bool(out_dgamma),
+                                    worth_streaming(dx.data, dx.size() * sizeof(T), {x}),
+                                    memory.empty() ? dx.as<T>() : memory.data()};
     const Scratch<double> totals(cuts.parts * cuts.strips, pass.sums(p) * cuts.strip);
     parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
                  [&](Index task) { pass.run(task, totals[task]); });
@@ -646,7 +666,8 @@ inline void depthwise_backward(Call& call) {
       for (Index sum = 0; sum < pass.sums(p); ++sum) {
         double* to = sum < p.taps() ? &dkernel[sum * channels]
                                     : (sum == p.taps() ? dbeta : dgamma).data();
-        accumulate(totals[task] + sum * cuts.strip, std::min(cuts.strip, channels - start), to + start);
+        accumulate(totals[task] + sum * cuts.strip, std::min(cuts.strip, channels - start),
+                   to + start);
       }
     }
     const Statistics& s = p.in.statistics;
@@ -654,7 +675,8 @@ inline void depthwise_backward(Call& call) {
       dgamma[c] = Standardizer<R>{s.mean[c], s.rstd[c]}.sum_g_x_hat(dbeta[c], dgamma[c]);
     }
     if (in_measured) {
-      const std::vector<double> g = divided(dbeta, p.pixels()), g_x_hat = divided(dgamma, p.pixels());
+      const std::vector<double> g = divided(dbeta, p.pixels()),
+                                g_x_hat = divided(dgamma, p.pixels());
       NormBackwardKernel<T>::run({{1, p.pixels(), channels, 1, channels}, {}, false, dx.data, x,
                                   nullptr, nullptr, p.in.gamma.data(), p.in.beta.data(),
                                   s.mean.data(), s.rstd.data(), g.data(), g_x_hat.data(), dx.data,
@@ -663,7 +685,8 @@ inline void depthwise_backward(Call& call) {
     }
     each_vector<R>(memory.empty() ? 0 : dx.size(), [&](Index i, auto n) {
       Vec<R> sum{};
-      for (Index lane = 0; lane < std::min(kLanes<R>, Index(memory.size()) / p.multiplier - i); ++lane) {
+      for (Index lane = 0; lane < std::min(kLanes<R>, Index(memory.size()) / p.multiplier - i);
+           ++lane) {
         const T* copies = &memory[(i + lane) * p.multiplier];
         for (Index copy = 0; copy < p.multiplier; ++copy) sum[lane] += load_one(copies + copy);
       }

@@ -347,7 +347,8 @@ inline void norm_backward(Call& call) {
   const NormLayout layout(call, dy);
   const Index channels = layout.shape.channels;
   const Activation activation = activation_of(call);
-  const Array x = call.optional("x", dy.dtype, dy.shape), y = call.optional("y", dy.dtype, dy.shape);
+  const Array x = call.optional("x", dy.dtype, dy.shape),
+              y = call.optional("y", dy.dtype, dy.shape);
   const Array residual = call.optional("residual", dy.dtype, dy.shape);
   const Array gamma = call.optional("gamma", real, layout.channels);
   const Array beta = call.optional("beta", real, layout.channels);

@@ -38,7 +38,8 @@ struct Recurrence {
 
   template <class R>
   Matrix<R> weight(const Array& tensor, Index inputs) const {
-    return cudnn_layout ? Matrix<R>{tensor.as<R>(), 1, inputs} : Matrix<R>{tensor.as<R>(), width(), 1};
+    return cudnn_layout ? Matrix<R>{tensor.as<R>(), 1, inputs}
+                        : Matrix<R>{tensor.as<R>(), width(), 1};
   }
 
   // Calls visit(turn, sequences, panel) so that each turn ends before the next one starts.
@@ -95,10 +96,13 @@ class States {
   States(Index batch, Index width) : batch_(batch), width_(width), rows_(2 * batch, width + 1) {}
 
   R* at(Index turn, Index sequence) const { return rows_[turn % 2 * batch_ + sequence]; }
-  Matrix<R> from(Index turn, Index sequence) const { return {at(turn, sequence), rows_.pitch(), 1}; }
+  Matrix<R> from(Index turn, Index sequence) const {
+    return {at(turn, sequence), rows_.pitch(), 1};
+  }
 
   void read(const Array& tensor) const {
-    for (Index i = 0; tensor && i < batch_; ++i) copy(tensor.as<R>() + i * width_, width_, at(0, i));
+    for (Index i = 0; tensor && i < batch_; ++i)
+      copy(tensor.as<R>() + i * width_, width_, at(0, i));
   }
   void write(Index turn, const Array& tensor) const {
     for (Index i = 0; tensor && i < batch_; ++i) {
@@ -231,7 +235,8 @@ struct RecurrentBackward {
         prefetch(tensor, (at + ahead) * width + gate * units + j);
         return load(tensor + at * width + gate * units + j, n);
       };
-      const auto gate = [&](Index which) FUSEDNORM_INLINE { return saved(p.gates, r.kept(), which); };
+      const auto gate = [&](Index which)
+                            FUSEDNORM_INLINE { return saved(p.gates, r.kept(), which); };
       const auto put = [&](Index which, Vec<R> value) FUSEDNORM_INLINE {
         prefetch(p.dgates, (at + ahead) * r.kept() + which * units + j);
         store(p.dgates + at * r.kept() + which * units + j, value, n);

@@ -145,7 +145,8 @@ struct RowNormBackward {
       each_vector<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
         prefetch(p.x, at + j + lead);
         const Vec<R> deviation = load(p.x + at + j, n) - center - offset;
-        Vec<R> dx = (load(p.dy + at + j, n) * load(p.gamma + j) - mean_g - deviation * slope) * rstd;
+        Vec<R> dx =
+            (load(p.dy + at + j, n) * load(p.gamma + j) - mean_g - deviation * slope) * rstd;
         if (p.dsum) {
           prefetch(p.dsum, at + j + lead);
           dx += load(p.dsum + at + j, n);

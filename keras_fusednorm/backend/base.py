@@ -95,7 +95,7 @@ class Backend:
         return None
 
     def stored(self, tensor: Tensor) -> Tensor:
-        """The same tensor. On a CPU, XLA would else work it out again in each loop that reads it."""
+        """The same tensor. On a CPU, XLA would else compute it again in each loop that reads it."""
         return tensor
 
     def xla_row(self) -> int:
@@ -116,7 +116,7 @@ class Backend:
     def scan(
         self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
     ) -> tuple[Tensor, list[Tensor]]:
-        """Steps along the first axis of `xs`. Returns each step's first state, and the last ones."""
+        """Steps along the first axis of `xs`. Returns each step's first state, and the last."""
         outputs = []
         for slices in zip(*xs):
             states = step(states, list(slices))
@@ -171,7 +171,7 @@ class Backend:
         return working
 
     def untraced(self, function: Callable[..., Any]) -> Any:
-        """No Python branch in this package depends on a tensor, so AutoGraph could only add time."""
+        """No Python branch here depends on a tensor, so AutoGraph could only add time."""
         return function
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:

@@ -148,7 +148,7 @@ def _no_change(tensor: Tensor) -> Any:
 class _Linear(NamedTuple):
     """The map from the tangents of the inputs that move to those of the outputs.
 
-    The primitive's operands are the `known` tensors, which start with the inputs, then the tangents.
+    Its operands are the `known` tensors, which start with the inputs, then the tangents.
     """
 
     rule: Rule

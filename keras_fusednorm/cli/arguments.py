@@ -76,7 +76,8 @@ def _convert(command: argparse.ArgumentParser) -> None:
     )
     command.add_argument(
         "destination", metavar="DST", type=Path,
-        help="NAME.keras, NAME.weights.h5, NAME.safetensors, or the prefix of a tf.train.Checkpoint(model=...)",
+        help="NAME.keras, NAME.weights.h5, NAME.safetensors, or the prefix of a "
+        "tf.train.Checkpoint(model=...)",
     )  # fmt: skip
     command.add_argument(
         "--model", metavar="FILE.keras", help="the model, where SRC does not determine it"

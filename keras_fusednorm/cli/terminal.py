@@ -25,7 +25,7 @@ def own_words_only() -> Iterator[None]:
         stack.callback(logging.disable, logging.NOTSET)
         logging.disable(logging.ERROR)
         stack.enter_context(warnings.catch_warnings())
-        warnings.showwarning = _show_warning
+        warnings.showwarning = _show_warning  # type: ignore[assignment]
         yield
 
 

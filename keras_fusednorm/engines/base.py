@@ -40,8 +40,8 @@ class Op:
     which return at least the results that are `wanted`. Formulas also take a `Style`.
     """
 
-    kernel: ClassVar[ModuleType]
-    formulas: ClassVar[ModuleType]
+    kernel: ModuleType
+    formulas: ModuleType
     # Whether `formulas` has a backward pass. If not, the framework differentiates the forward one.
     derived: ClassVar[bool] = True
 

@@ -163,6 +163,7 @@ class FusedRMSNormalization(StockNamed, HasEngine, TakesPreAdd, keras.layers.RMS
             arguments.check_number("epsilon", epsilon, lowest=0)
 
     def build(self, input_shape: Any) -> None:
+        self.axis: Any
         axes = row_norm.check_axes(self.axis, input_shape)
         if isinstance(self.axis, list | tuple) and min(self.axis) < 0 <= max(self.axis):
             self.axis = axes  # The stock layer would sort the negative ones first.

@@ -46,7 +46,7 @@ class PackedRNN(HasEngine, SaveableLayer):
         bidirectional: Whether each layer reads both ways, and concatenates forward first.
         return_sequences: Whether to return every step's output, or the last alone.
         return_state: Whether to return the final states after the output.
-        dropout: The share of each layer's outputs, but the last's, that training drops, as in cuDNN.
+        dropout: The share of the outputs between layers that training drops, as in cuDNN.
         input_dropout: The stock layer's `dropout`, for the first layer's inputs.
         recurrent_dropout: As for the stock layer. No kernel computes it.
         seed: For all the dropout.
@@ -72,7 +72,7 @@ class PackedRNN(HasEngine, SaveableLayer):
     """
 
     op_name: str
-    stock_class: type
+    stock_class: type[keras.layers.RNN]
     particular: dict[str, Any]  # The arguments that only this kind has, with their defaults.
 
     def __init__(
@@ -205,7 +205,7 @@ class PackedRNN(HasEngine, SaveableLayer):
             sequences: A tensor of shape (batch, time, features).
             initial_state: A flat list, layer by layer, forward before backward, h before c. Each
                 has shape (batch, units).
-            mask: Booleans of shape (batch, time). A step where it is false leaves the state as it is.
+            mask: Booleans of shape (batch, time). Where it is false, the state stays as it is.
             training: Whether to apply dropout.
 
         Returns:
@@ -385,8 +385,8 @@ class PackedRNN(HasEngine, SaveableLayer):
             raise ValueError("A bidirectional layer reads both ways. Leave `go_backwards` off.")
         if self.dropout and self.num_layers == 1:
             warnings.warn(
-                "`dropout` applies between layers, so with `num_layers=1` it does nothing. The stock "
-                "layer's `dropout` is `input_dropout` here.",
+                "`dropout` applies between layers, so with `num_layers=1` it does nothing. "
+                "The stock layer's `dropout` is `input_dropout` here.",
                 stacklevel=3,
             )
 

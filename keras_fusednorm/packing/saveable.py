@@ -244,9 +244,12 @@ class SaveableLayer(StockNamed, keras.Layer):
             attribute = name.rpartition("/")[2]
             if getattr(part, attribute, None) is None and name not in self._unpacked:
                 view = internals.VariableView(
-                    self.buffer, attribute, self._shapes[name], functools.partial(self._read_one, name),
-                    lambda value, name=name: self._assign_some({name: value}),
-                )  # fmt: skip
+                    self.buffer,
+                    attribute,
+                    self._shapes[name],
+                    functools.partial(self._read_one, name),
+                    functools.partial(self._assign_one, name),
+                )
                 internals.set_untracked(part, **{attribute: view})
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
@@ -259,6 +262,9 @@ class SaveableLayer(StockNamed, keras.Layer):
         if self._why_no_checkpoint:
             raise NotImplementedError(self._why_no_checkpoint)
         return children
+
+    def _assign_one(self, name: str, value: Any) -> None:
+        self._assign_some({name: value})
 
     def _read_one(self, name: str) -> Tensor:
         return as_tensor(self._unpacked[name]) if name in self._unpacked else self.unpack()[name]

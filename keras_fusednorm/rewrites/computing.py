@@ -95,7 +95,7 @@ def convolution(
     )
     first, own = _stage("in_", before, layer)
     second, others = _stage("out_", after if fused == LINEAR else Side(activation=fused), layer)
-    chain = Depthwise(*windows, layer.padding == "same", first, second)
+    chain = Depthwise(windows[0], windows[1], layer.padding == "same", first, second)
     bias = layer.bias if layer.use_bias and not separable else None
     results = engine.run(
         chain, depthwise.operands(chain, images, kernel, bias, rank) | own | others

@@ -77,7 +77,8 @@ def explain(model: keras.Model) -> Explanation:
         counts = collections.Counter(row.engine for row in rows).most_common()
         summary = ", ".join(f"{count} {engine}" for engine, count in counts)
         body = table(["layer", "fused", "engine", "note"], map(dataclasses.astuple, rows))
-        text = f"{printable(model.name)}: {summary}, of {len(rows)} layer{'s' * (len(rows) > 1)}.\n\n{body}"
+        count = f"{len(rows)} layer{'s' * (len(rows) > 1)}"
+        text = f"{printable(model.name)}: {summary}, of {count}.\n\n{body}"
     explanation = Explanation(text)
     explanation.rows = rows
     return explanation

@@ -1,6 +1,7 @@
 """`fold`: for inference, batch norm disappears into the layer before it."""
 
 import dataclasses
+import types
 import warnings
 from typing import Any
 
@@ -65,7 +66,7 @@ class _Folder(Rewriter):
         if kind is base or id(model) in self._hidden:
             return kind
         members = {"__module__": base.__module__, "get_config": internals.graph_config(base)}
-        return type(kind)(base.__name__, (kind,), members)
+        return types.new_class(base.__name__, (kind,), exec_body=lambda body: body.update(members))
 
     def edit(self, graph: Graph) -> list[Step]:
         steps, folded, left = [], set(), []

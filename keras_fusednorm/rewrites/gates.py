@@ -1,4 +1,4 @@
-"""Squeeze-and-excite blocks: a tensor is pooled, passed through small layers, and scaled by that."""
+"""Squeeze-and-excite blocks: a tensor is scaled by what small layers make of its mean."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -94,4 +94,4 @@ def _engine_at_entry(layer: keras.Layer, mark: Mark) -> str | None:
     if entry is None or internals.is_rematerialized(layer):
         return mark.engine
     at_entry = mark_of(entry)
-    return at_entry and at_entry.engine
+    return at_entry.engine if at_entry else None

@@ -93,7 +93,7 @@ class Run:
         else:
             activation = self._side(chain).activation
             y = computing.norm(
-                self._engine, layer, x, training, None, *others or [None], activation
+                self._engine, layer, x, training, None, next(iter(others), None), activation
             )
             self._values[id(chain.steps[-1].outputs[0])] = y
         return True

@@ -47,7 +47,7 @@ def _set_on_copies(layer: keras.Layer, name: str, value: Any) -> tuple[str, Any]
 
 
 def build_on(new: keras.Layer, old: keras.Layer) -> keras.Layer:
-    """Builds a normalization layer on the variables of another, and hands it the other's settings."""
+    """Builds a normalization layer on the variables of another, with the other's settings."""
     if not old.built:
         return new
     variables = {weight.name: weight for weight in internals.own_weights(old)}
@@ -76,7 +76,7 @@ OUR_ATTRIBUTES = OUR_ARGUMENTS | {"took_residual", "took_pre_add"}
 
 
 def inherit(new: keras.Layer, old: keras.Layer, replace: Callable[[Any], Any]) -> None:
-    """Gives `new` all that `old` holds, with `replace(item)` for each layer, variable and tensor."""
+    """Gives `new` what `old` holds, with `replace(item)` for each layer, variable and tensor."""
     internals.inherit(
         new, old, lambda value: _replace_within(value, replace), (_FAMILY, hooks.MARK)
     )

@@ -128,7 +128,7 @@ class _Unfuser(Rewriter):
         replaced = {id(step): expanded}
         for kind, config in _followers(layer, residual is not None):
             after = graph.sole_reader(end)
-            placeholder = after.operation if self._is_placeholder(after) else None
+            placeholder = after.operation if after and self._is_placeholder(after) else None
             if after and placeholder:
                 end, replaced[id(after)] = after, []
             value = KerasTensor((None,))
@@ -221,7 +221,7 @@ class _Unfuser(Rewriter):
         operation = step and step.operation
         plain = (
             type(operation) in (layers.Identity, Unmasked) and not operation.activity_regularizer
-        )  # type: ignore[union-attr]
+        )
         return plain and self.survey.uses[id(operation)] == 1
 
     def _masked(self, step: Step) -> bool:

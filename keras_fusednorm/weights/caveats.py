@@ -38,9 +38,13 @@ def _of_layer(pair: Pair) -> Iterator[str]:
             ):
                 yield f"the file's {name} is {theirs}, and the model's is {ours}."
     epsilon = getattr(layer, "epsilon", None)
-    if epsilon is not None and isinstance(recorded := settings.get("epsilon"), float):
-        if not math.isclose(epsilon, recorded, rel_tol=1e-2):
-            yield f"the file's epsilon is {recorded:g}, and the model's is {epsilon:g}."
+    recorded = settings.get("epsilon")
+    if (
+        epsilon
+        and isinstance(recorded, float)
+        and not math.isclose(epsilon, recorded, rel_tol=1e-2)
+    ):
+        yield f"the file's epsilon is {recorded:g}, and the model's is {epsilon:g}."
     if pair.saved.dialect != "pytorch":
         return
     if epsilon == 1e-3:
@@ -79,16 +83,11 @@ def _source(layer: keras.Layer) -> Any:
 def _paddings(layer: keras.Layer, seen: set[int]) -> Iterator[tuple[str, str]]:
     seen.add(id(layer))
     window = getattr(layer, "kernel_size", None) or getattr(layer, "pool_size", None)
-    if window and getattr(layer, "padding", None) == "same":
-        if any(size > 1 and stride > 1 for size, stride in zip(window, layer.strides)):
-            cure = "Crop the output" if isinstance(layer, pytorch.TRANSPOSED) else "Pad the input"
-            yield (
-                layer.name,
-                (
-                    'with a stride, padding="same" is uneven, where PyTorch and Theano pad both sides alike. '
-                    f'{cure} with a layer of its own, and use padding="valid".'
-                ),
-            )
+    is_same = window and getattr(layer, "padding", None) == "same"
+    if is_same and any(size > 1 and step > 1 for size, step in zip(window or (), layer.strides)):
+        cure = "Crop the output" if isinstance(layer, pytorch.TRANSPOSED) else "Pad the input"
+        why = 'with a stride, padding="same" is uneven. PyTorch and Theano pad both sides alike.'
+        yield layer.name, f'{why} {cure} with a layer of its own, and use padding="valid".'
     for child in internals.sublayers(layer):
         if id(child) not in seen:
             yield from _paddings(child, seen)

@@ -13,7 +13,8 @@ Names = tuple[str, ...]  # Of a layer and of those around it, outermost first.
 # What a layer's place among its neighbours in a file stands for: their order in the model, the
 # numbers in their names, the order in which they were made, or trainable layers before frozen ones.
 Order = Literal["model", "numbers", "creation", "trainable"]
-_Item, _Key = TypeVar("_Item"), TypeVar("_Key")
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key")
 # Up to Keras 2 it was clip(x / 5 + 1 / 2, 0, 1). Keras 3 divides by 6.
 OLD_HARD_SIGMOID, HARD_SIGMOID_RATIO = "hard_sigmoid of Keras 2", 6 / 5
 

@@ -16,7 +16,7 @@ from keras_fusednorm.weights.old_models import graphs
 from keras_fusednorm.weights.readers import configs, paths
 from keras_fusednorm.weights.readers.damage import as_damage
 
-_BY_HAND = "Build the model in Keras 3, and fill it with `load_weights`, or with `convert --model FILE.keras`"
+_BY_HAND = "Build the model in Keras 3, and fill it with `load_weights` or `convert --model`"
 
 
 def load_model(

@@ -1,9 +1,10 @@
-"""Tells apart layers whose weights have the same shapes: by name, else by order, else on a guess."""
+"""Tells apart layers of equal shapes: by name, else by order, else on a guess."""
 
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
+from typing import TypeVar
 
 from keras_fusednorm.errors import CheckpointError
 from keras_fusednorm.weights.contents import (
@@ -18,6 +19,7 @@ from keras_fusednorm.weights.contents import (
 from keras_fusednorm.weights.targets import Target, is_automatic
 
 Choice = tuple[Target, SavedLayer, str]  # The last is why it is a guess, if it is one.
+_Layer = TypeVar("_Layer", Target, SavedLayer)
 
 _CURE = "Name the model's layers as the file does, or pass `names` or `scope`."
 
@@ -42,7 +44,7 @@ class Chooser:
             in_order = _by_order(targets, layers)
             if not {choice[:2] for choice in named} <= {choice[:2] for choice in in_order}:
                 return [(*choice[:2], "their order, against their names") for choice in in_order]
-        ours, theirs = ([x for x in side if x not in taken] for side in (targets, layers))
+        ours, theirs = _without(targets, taken), _without(layers, taken)
         if self.partial and self.shared:  # Whoever renames a layer wants it left out.
             ours = [target for target in ours if not self._chains(target)]
             theirs = [layer for layer in theirs if not self._is_shared(layer)]
@@ -79,7 +81,8 @@ class Chooser:
 
     def _by_name(self, targets: list[Target], layers: list[SavedLayer]) -> Iterator[Choice]:
         """Whole names come before their ends, and a name that one layer has before a common one."""
-        chains = {each: self._chains(each) for each in (*targets, *layers)}
+        everyone: list[Target | SavedLayer] = [*targets, *layers]
+        chains = {each: self._chains(each) for each in everyone}
         whole, ends = collections.defaultdict(list), collections.defaultdict(list)
         for layer in layers:
             for key in {"_".join(chain) for chain in chains[layer]}:
@@ -94,9 +97,7 @@ class Chooser:
                 for key in {key for chain in chains[target] for key in _keys(chain)[dropped:][:1]}:
                     wanted[key].append(target)
             for key in sorted(wanted, key=lambda key: (-len(key), key)):
-                ours, theirs = (
-                    [x for x in side if x not in taken] for side in (wanted[key], index[key])
-                )
+                ours, theirs = _without(wanted[key], taken), _without(index[key], taken)
                 if not ours or len(ours) != len(theirs) or (single and len(ours) > 1):
                     continue
                 if self.partial and dropped and len(ends[key]) > len(theirs):
@@ -149,7 +150,11 @@ def _numbered(*sides: Sequence[Target] | Sequence[SavedLayer]) -> bool:
     return len(grouped(names, lambda chain: without_numbers(chain[-1]) if chain else "")) == 1
 
 
-def _by_number(layers: list) -> list:
+def _without(layers: list[_Layer], taken: Container[object]) -> list[_Layer]:
+    return [layer for layer in layers if layer not in taken]
+
+
+def _by_number(layers: list[_Layer]) -> list[_Layer]:
     return sorted(layers, key=lambda layer: natural_order(layer.name))
 
 
@@ -172,5 +177,6 @@ def _cross(
 def _nothing_tells(targets: list[Target], layers: list[SavedLayer]) -> CheckpointError:
     return CheckpointError(
         f"Nothing tells which of the file's {listed(repr(layer.path) for layer in layers)} goes in "
-        f"{listed(repr(target.label) for target in targets)}: all have {targets[0].describe()}. {_CURE}"
+        f"{listed(repr(target.label) for target in targets)}: all have "
+        f"{targets[0].describe()}. {_CURE}"
     )

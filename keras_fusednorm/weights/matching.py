@@ -58,7 +58,7 @@ def _as_told(
     names: Renaming,
     chooser: Chooser,
 ) -> Iterator[Pair]:
-    """The pairs that `names` asks for. A layer's own entry comes before that of a model around it."""
+    """The pairs that `names` asks for. A layer's own entry comes before its model's."""
     by_name, find = collections.defaultdict(list), finder(targets)
     for layer in layers:
         chain = split("/".join(layer.names))
@@ -190,7 +190,7 @@ def _explain_missing(contents: Contents, missing: list[Target], spare: list[Save
     variants = {layer.settings.get("reset_after") for layer in similar}
     if {getattr(first.layer, "reset_after", None), *variants} >= {True, False}:
         lines.append(
-            "One GRU has reset_after=True (as cuDNN, PyTorch and PackedGRU do) and the other False. "
+            "One GRU has reset_after=True (like cuDNN, PyTorch and PackedGRU) and the other False. "
             "They compute different functions, and no conversion exists: use a GRU that matches."
         )
     if contents.format == "keras3-object" and not any(

@@ -46,14 +46,14 @@ def to_state_dict(
         return ".".join(filter(None, (module, *target.spelled(automatic)[depth:])))
 
     state: dict[str, np.ndarray] = {}
-    for key, module in grouped(parts, key_of).items():
-        if all(target.recurrent for target in module):
-            tensors = _recurrent(sorted(module, key=lambda t: renamed.get(t, ("", 0, 0))[2]))
-        elif len(module) == 1:
-            tensors = _tensors(module[0])
+    for key, group in grouped(parts, key_of).items():
+        if all(target.recurrent for target in group):
+            tensors = _recurrent(sorted(group, key=lambda t: renamed.get(t, ("", 0, 0))[2]))
+        elif len(group) == 1:
+            tensors = _tensors(group[0])
         else:
             raise ValueError(
-                f"{listed(repr(t.label) for t in module)} would all be {key!r}. Rename them."
+                f"{listed(repr(t.label) for t in group)} would all be {key!r}. Rename them."
             )
         state |= {f"{key}.{name}".lstrip("."): np.array(v, order="C") for name, v in tensors}
     return state

@@ -180,7 +180,7 @@ def targets_of(model: keras.Layer, as_saved: bool = False) -> list[Target]:
 
 
 def automatic_names(model: keras.Layer) -> frozenset[str]:
-    """The names that Keras numbers and hands out by itself, for this model's kinds and the stock."""
+    """The names that Keras hands out by itself, to this model's layers and to stock ones."""
     kinds, pending = {*filter(inspect.isclass, vars(keras.layers).values())}, [model]
     while pending:
         kinds.add(type(layer := pending.pop()))

@@ -159,7 +159,8 @@ def test_our_declarations_agree_with_jaxlibs_header():
             f"offsetof({ours}, {f.split()[0]}) == offsetof(XLA_FFI_{theirs}, {f.split()[-1]})"
             for f in fields
         ]
-    source = '#include "xla/ffi/api/c_api.h"\n#include "hosts/xla_api.h"\nusing namespace fusednorm::xla;\n'
+    source = '#include "xla/ffi/api/c_api.h"\n#include "hosts/xla_api.h"\n'
+    source += "using namespace fusednorm::xla;\n"
     source += "".join(f"static_assert({claim});\n" for claim in claims)
     command = ["g++", "-std=c++17", "-fsyntax-only", "-fpermissive", "-w", "-xc++", "-"]
     includes = [f"-I{jax.ffi.include_dir()}", f"-I{ROOT / 'csrc'}"]

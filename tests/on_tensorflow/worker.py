@@ -1,4 +1,4 @@
-"""One worker of a `MultiWorkerMirroredStrategy`: `python -m tests.on_tensorflow.worker FOLDER [die]`."""
+"""One of several workers: `python -m tests.on_tensorflow.worker FOLDER [die]`."""
 
 import os
 import signal

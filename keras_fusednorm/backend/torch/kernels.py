@@ -36,7 +36,7 @@ def call(
 def _run(
     name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
 ) -> Tensors:
-    given, results, words = [], {}, []
+    given, results, words = [], {}, list[int]()
     for key, tensor in inputs.items():
         if not tensor.is_cpu:
             raise ValueError(

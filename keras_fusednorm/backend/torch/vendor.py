@@ -58,7 +58,7 @@ def row_norm(
 def recurrent(
     mode: str, x: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor]
 ) -> Sequence[Tensor] | None:
-    """y and the last states, from weights in cuDNN's form: `W`, `R`, and `bW`, `bR` or no biases."""
+    """y and the last states, from weights in cuDNN's form: `W`, `R`, and perhaps `bW`, `bR`."""
     if torch.compiler.is_compiling():  # It cannot trace these.
         return None
     first = [state[None] for state in states]

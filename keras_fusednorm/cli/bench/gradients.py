@@ -84,7 +84,7 @@ def _on_jax(model: Any, x: Any, dy: Any, eager: bool) -> Step:
     values = [
         [v.value for v in vs] for vs in (model.trainable_variables, model.non_trainable_variables)
     ]
-    return lambda: jax.block_until_ready(function(*values, x, dy))
+    return lambda: jax.block_until_ready(function(*(*values, x, dy)))
 
 
 def _on_torch(model: Any, x: Any, dy: Any) -> Step:

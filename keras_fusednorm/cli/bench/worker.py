@@ -32,7 +32,7 @@ def prepare(contender: str, backend: str, threads: int, case: Case) -> Step:
 
 def median_seconds(step: Step, duration: float) -> float:
     times: list[float] = []
-    # The first call finds the caches full of another contender's data. That is nothing to a long one.
+    # The first call finds the caches full of another contender's data. A long call hides that.
     while not times or (times[0] < 4 * duration and (len(times) < 3 or sum(times[1:]) < duration)):
         start = time.perf_counter()
         result = step()

@@ -56,7 +56,8 @@ def depthwise_conv(
         raise ValueError(f"`padding` must be 'valid', 'same' or pairs. Received: {padding!r}.")
     images = as_images(x, data_format)
     zeros = None if isinstance(padding, str) else padding
-    chain = Depthwise(*windows(len(x.shape) - 2, strides, dilation_rate, zeros), padding == "same")
+    down, across = windows(len(x.shape) - 2, strides, dilation_rate, zeros)
+    chain = Depthwise(down, across, padding == "same")
     inputs = operands(chain, images, kernel, bias, len(x.shape))
     return like_input(engines.run(engine, chain, inputs, training)["y"], len(x.shape), data_format)
 
@@ -67,7 +68,7 @@ def windows(rank: int, strides: Any, dilations: Any, padding: Padding | None) ->
     def each(name: str, value: Any, count: int, lowest: int) -> list[int]:
         values = list(value) if isinstance(value, list | tuple) else [value] * count
         if len(values) != count or not all(
-            isinstance(v, numbers.Integral) and v >= lowest for v in values
+            isinstance(v, numbers.Integral) and int(v) >= lowest for v in values
         ):
             raise ValueError(
                 f"`{name}` must be {count} integers of at least {lowest}. Received: {value!r}."

@@ -46,13 +46,13 @@ def _convolve(chain: "Depthwise", x: Tensor, kernel: Tensor) -> Tensor:
         padding = "same" if chain.same else "valid"
         return ops.depthwise_conv(x, kernel, strides, padding, "channels_last", dilations)
     if chain.same:
-        padding = []
+        zeros = []
         for size, taps, stride, dilation in zip(
             ops.shape(x)[1:3], kernel.shape, strides, dilations
         ):
             total = (taps - 1) * dilation - (size - 1) % stride
             total = max(total, 0) if isinstance(total, int) else ops.maximum(total, 0)
-            padding.append((total // 2, total - total // 2))
-        x = ops.pad(x, [(0, 0), *padding, (0, 0)])
+            zeros.append((total // 2, total - total // 2))
+        x = ops.pad(x, [(0, 0), *zeros, (0, 0)])
     y = ops.depthwise_conv(x, kernel, 1, "valid", "channels_last", dilations)
     return y[:, :: strides[0], :: strides[1]]

@@ -43,7 +43,8 @@ def forward(chain: "Depthwise", tensors: Tensors, wanted: Names) -> Tensors:
 
 def backward(chain: "Depthwise", tensors: Tensors, wanted: Names) -> Tensors:
     x, dy, before, after = tensors["x"], tensors["dy"], chain.before, chain.after
-    results, sums = {}, {}
+    results: Tensors = {}
+    sums: Tensors = {}
     if after.measured or after.gradients(wanted) or "dbias" in wanted:
         norm = Norm(3, 0, 0.0, after.activation, measured=False)
         own = {"dy": dy, **only(after.own(tensors), *_CONSTANTS)}

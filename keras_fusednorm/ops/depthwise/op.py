@@ -1,7 +1,7 @@
 """The op: a depthwise convolution, with a batch norm and an activation on either side of it.
 
 Its inputs are `x` of shape (images, rows, columns, channels), `kernel`, and perhaps `bias`. The
-norm before it has its own inputs and results under the prefix `in_`, and the one after under `out_`.
+norm before it has its inputs and results under the prefix `in_`, and the one after under `out_`.
 """
 
 import dataclasses

@@ -78,7 +78,7 @@ def rms_norm(
 
 def check_axes(axis: int | Sequence[int], shape: Any) -> list[int]:
     """The axes, counted from the front, in ascending order."""
-    given = axis if isinstance(axis, list | tuple) else [axis]
+    given: Any = axis if isinstance(axis, list | tuple) else [axis]
     axes = sorted([arguments.check_axis(a, shape) for a in given])
     if not axes or len(set(axes)) < len(axes):
         raise ValueError(f"`axis` must name at least one axis, and none twice. Received: {axis}.")
@@ -91,7 +91,8 @@ def check_addend(shape: Any, other: Any) -> None:
         None not in (a, b) and 1 not in (a, b) and a != b for a, b in pairs
     ):
         raise ValueError(
-            f"`pre_add` must have shape {tuple(shape)}, or broadcast to it. Received: {tuple(other)}."
+            f"`pre_add` must have shape {tuple(shape)}, or broadcast to it. "
+            f"Received: {tuple(other)}."
         )
 
 

@@ -161,7 +161,7 @@ def _first_input(entry: Config) -> Any:
         return _input(config)
     if "input_layers" in config:
         return _inputs(config)
-    inner = (configs.members(entry) or [None])[0]
+    inner = next(iter(configs.members(entry) or ()), None)
     options = config if isinstance(config, dict) else {}
     if shape := options.get("batch_input_shape"):
         return _input({"batch_input_shape": shape, "dtype": options.get("input_dtype")})

@@ -47,8 +47,8 @@ class Maker:
         if kind == "Lambda":
             return self._lambda(config)
         kind, config = spellings.modern(kind, config, self.keras_version)
-        stock = getattr(layers, kind, None)
-        if kind in _NEVER or not (inspect.isclass(stock) and issubclass(stock, keras.Layer)):
+        stock: Any = getattr(layers, kind, None)
+        if kind in _NEVER or keras.Layer not in getattr(stock, "__mro__", ()):
             cure = f"Write it for Keras 3, and pass it as `custom_objects={{{kind!r}: ...}}`"
             raise refusal(kind, config, f"has no stock layer in Keras 3. {cure}")
         if isinstance(config.get("vocabulary"), str) or config.get("vocabulary", True) is None:
@@ -120,9 +120,9 @@ class Maker:
             value = {"class_name": value, "config": {}}
         given, options = value.get("class_name", value.get("name")), value.get("config", value)
         if custom := self._custom(given):
-            return custom.from_config(options) if inspect.isclass(custom) else custom
-        stock = getattr(module, _OLD_NAMES.get(given, given), None)
-        if inspect.isclass(stock):
+            return custom if inspect.isfunction(custom) else custom.from_config(options)
+        stock: Any = getattr(module, _OLD_NAMES.get(given, given), None)
+        if hasattr(stock, "from_config"):
             options = {"max_value" if key == "m" else key: v for key, v in options.items()}
             return stock(**{key: v for key, v in options.items() if key in _arguments_of(stock)})
         if module is keras.initializers:  # The file has the weights, so none is needed.

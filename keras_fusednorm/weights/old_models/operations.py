@@ -18,13 +18,14 @@ KINDS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 
 _UNARY = {
     name: getattr(ops, name)
-    for name in "abs ceil cos erf exp floor log log1p logical_not negative reciprocal relu relu6 round "  # noqa: SIM905
-    "rsqrt selu sigmoid sign silu sin softplus softsign sqrt square tanh elu stop_gradient".split()
+    for name in "abs ceil cos erf exp floor log log1p logical_not negative relu relu6 "  # noqa: SIM905
+    "reciprocal round rsqrt selu sigmoid sign silu sin softplus softsign sqrt square tanh elu "
+    "stop_gradient".split()
 } | {"swish": ops.silu, "neg": ops.negative, "identity": lambda x: x}
 _BINARY = {
     name: getattr(ops, name)
-    for name in "add subtract multiply divide maximum minimum equal not_equal greater greater_equal "  # noqa: SIM905
-    "less less_equal logical_and logical_or divide_no_nan".split()
+    for name in "add subtract multiply divide maximum minimum equal not_equal greater "  # noqa: SIM905
+    "greater_equal less less_equal logical_and logical_or divide_no_nan".split()
 } | {
     "eq": ops.equal, "ne": ops.not_equal, "truediv": ops.divide, "pow": ops.power,
     "floordiv": ops.floor_divide, "floormod": ops.mod,

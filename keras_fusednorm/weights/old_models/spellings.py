@@ -25,31 +25,78 @@ _ADDED: dict[str, Config] = {
 _RENAMED = {"LeakyReLU": {"alpha": "negative_slope"}, "ThresholdedReLU": {"theta": "threshold"}}
 
 # Arguments that Keras 3 has dropped, and that never changed what a layer computes.
-WITHOUT_EFFECT = frozenset({
-    "batch_input_shape", "input_shape", "input_dtype", "input_dim", "input_length", "sparse", "ragged",
-    "fused", "implementation", "enable_caching_device", "query_shape", "key_shape", "value_shape",
-    "kernel_initializer", "kernel_regularizer", "kernel_constraint", "robust_masking",
-    "softmax_robust_masking", "vocabulary_size", "has_input_vocabulary", "rng_type", "trainable",
-})  # fmt: skip
+WITHOUT_EFFECT = frozenset(
+    {
+        "batch_input_shape",
+        "input_shape",
+        "input_dtype",
+        "input_dim",
+        "input_length",
+        "sparse",
+        "ragged",
+        "fused",
+        "implementation",
+        "enable_caching_device",
+        "query_shape",
+        "key_shape",
+        "value_shape",
+        "kernel_initializer",
+        "kernel_regularizer",
+        "kernel_constraint",
+        "robust_masking",
+        "softmax_robust_masking",
+        "vocabulary_size",
+        "has_input_vocabulary",
+        "rng_type",
+        "trainable",
+    }
+)
 # Those that changed nothing at this value, as they do at None.
 DEFAULTS = {
-    "groups": 1, "time_major": False, "causal": False, "renorm": False, "renorm_momentum": 0.99,
-    "mode": 0, "dropout": 0, "num_constants": 0, "unroll": False,
-}  # fmt: skip
+    "groups": 1,
+    "time_major": False,
+    "causal": False,
+    "renorm": False,
+    "renorm_momentum": 0.99,
+    "mode": 0,
+    "dropout": 0,
+    "num_constants": 0,
+    "unroll": False,
+}
 
 _KERAS1_ARGUMENTS = {
-    "nb_filter": "filters", "filter_length": "kernel_size", "subsample": "strides",
-    "subsample_length": "strides", "stride": "strides", "atrous_rate": "dilation_rate",
-    "border_mode": "padding", "dim_ordering": "data_format", "bias": "use_bias",
-    "pool_length": "pool_size", "length": "size", "p": "rate", "sigma": "stddev",
-    "inner_activation": "recurrent_activation", "dropout_W": "dropout", "dropout_U": "recurrent_dropout",
-    "W_regularizer": "kernel_regularizer", "U_regularizer": "recurrent_regularizer",
-    "b_regularizer": "bias_regularizer", "W_constraint": "kernel_constraint",
-    "b_constraint": "bias_constraint", "concat_axis": "axis", "dot_axes": "axes",
-}  # fmt: skip
+    "nb_filter": "filters",
+    "filter_length": "kernel_size",
+    "subsample": "strides",
+    "subsample_length": "strides",
+    "stride": "strides",
+    "atrous_rate": "dilation_rate",
+    "border_mode": "padding",
+    "dim_ordering": "data_format",
+    "bias": "use_bias",
+    "pool_length": "pool_size",
+    "length": "size",
+    "p": "rate",
+    "sigma": "stddev",
+    "inner_activation": "recurrent_activation",
+    "dropout_W": "dropout",
+    "dropout_U": "recurrent_dropout",
+    "W_regularizer": "kernel_regularizer",
+    "U_regularizer": "recurrent_regularizer",
+    "b_regularizer": "bias_regularizer",
+    "W_constraint": "kernel_constraint",
+    "b_constraint": "bias_constraint",
+    "concat_axis": "axis",
+    "dot_axes": "axes",
+}
 _KERAS1_MERGES = {
-    "sum": "Add", "mul": "Multiply", "ave": "Average", "max": "Maximum", "concat": "Concatenate", "dot": "Dot",
-}  # fmt: skip
+    "sum": "Add",
+    "mul": "Multiply",
+    "ave": "Average",
+    "max": "Maximum",
+    "concat": "Concatenate",
+    "dot": "Dot",
+}
 
 
 def modern(kind: str, config: Config, keras_version: int) -> tuple[str, Config]:
@@ -67,8 +114,8 @@ def modern(kind: str, config: Config, keras_version: int) -> tuple[str, Config]:
 
 def refusal(kind: str, config: Config, why: str) -> CheckpointError:
     return CheckpointError(
-        f"The {kind} layer {config.get('name')!r} {why}. Or build the model in Keras 3, and fill it "
-        "with `load_weights`, or with `convert --model FILE.keras`."
+        f"The {kind} layer {config.get('name')!r} {why}. Or build the model in Keras 3, and fill "
+        "it with `load_weights` or `convert --model`."
     )
 
 

@@ -39,7 +39,8 @@ def read(prefix: Path, forget_bias: float | None, stack: contextlib.ExitStack) -
     declared = sum(math.prod(shapes[key]) * dtypes[key].size for key in numeric)
     if index.exists() and declared > (present := sum(file.stat().st_size for file in data)):
         raise CheckpointError(
-            f"{_DAMAGED}: it lists {declared:,} bytes, but its data files hold {present:,}. {_CURE}."
+            f"{_DAMAGED}: it lists {declared:,} bytes, but its data files have {present:,}. "
+            f"{_CURE}."
         )
     tensors = {
         key: Stored((key,), tuple(shapes[key]), functools.partial(_read, reader, key))

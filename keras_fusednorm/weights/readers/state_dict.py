@@ -105,9 +105,9 @@ def _get_tensor(file: Any, key: str) -> np.ndarray:
 def _contents(tensors: dict[str, Stored], order: Order) -> Contents:
     modules: dict[tuple[str, ...], dict[str, Stored]] = collections.defaultdict(dict)
     for key, stored in tensors.items():
-        *names, role = key.split(".")
+        *parts, role = key.split(".")
         if role != "num_batches_tracked":
-            modules[tuple(name for name in names if name not in _WRAPPERS)][role] = stored
+            modules[tuple(name for name in parts if name not in _WRAPPERS)][role] = stored
     layers = []
     for names, weights in modules.items():
         path = "/".join(names)
