@@ -16,6 +16,7 @@ class HasEngine:
     """A layer with an `engine`, and with call arguments that its stock counterpart may lack."""
 
     engine: str
+    op_name: str
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "engine": self.engine}  # type: ignore[misc]
@@ -25,7 +26,7 @@ class HasEngine:
         """A saved model never depends on the engine that wrote it."""
         name = config.get("engine", "auto")
         usable = not engines.why_missing(name) and not (name == "native" and engines.on_gpu())
-        usable = usable and engines.covers(name, cls.op_name)  # type: ignore[attr-defined]
+        usable = usable and engines.covers(name, cls.op_name)
         return cls(**(config if usable else {**config, "engine": "auto"}))
 
     def rematerialized_call(self, layer_call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -113,15 +113,14 @@ class _Explainer:
     def _match(self, layer: keras.Layer) -> None:
         graph = self._survey.graphs.get(id(layer))
         mark = hooks.mark_of(layer) if self._accelerated[id(layer)] else None
-        if graph is None and not (mark and mark.schedule):
+        if mark and mark.schedule:
+            chains = mark.schedule.chains
+        elif graph is not None:
+            chains = matcher.Matcher(graph, self._survey, True).chains()
+        else:
             note = "called from Python code, so what is around it is left as it is"
             self._notes |= {id(child): note for child in internals.sublayers(layer)}
             return
-        chains = (
-            mark.schedule.chains
-            if mark and mark.schedule
-            else matcher.Matcher(graph, self._survey, True).chains()
-        )
         if graph and any(type(step.operation) in fuse.FUSED.values() for step in graph.steps):
             chains = [
                 *chains,

@@ -1,5 +1,6 @@
 """Spells out, in stock layers and ops, what this package's layers do with a mask."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ def add_keeping_last_mask(addends: Sequence[KerasTensor]) -> KerasTensor:
     return with_mask(other + x, internals.mask_of(x))
 
 
-class Levels(NamedTuple):
+@dataclasses.dataclass
+class Levels:
     """A packed stack as its twin's layers, each given the mask and its own states."""
 
     packed: PackedRNN

@@ -218,7 +218,7 @@ class _Unfuser(Rewriter):
             ]
 
     def _is_placeholder(self, step: Step | None) -> bool:
-        operation = step and step.operation
+        operation: Any = step and step.operation
         plain = (
             type(operation) in (layers.Identity, Unmasked) and not operation.activity_regularizer
         )
