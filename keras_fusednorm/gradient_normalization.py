@@ -1,5 +1,6 @@
 """Clipping and renormalizing gradients per layer, in DL4J's five modes."""
 
+import posixpath
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -10,7 +11,6 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.packing.naming import PACKAGE
-from keras_fusednorm.weights.contents import parent
 
 MODES = (
     "clip_l2_per_layer",
@@ -221,7 +221,7 @@ def _normalize(
             {} if gradient is None else layout.unpack(gradient) if layout else {"": gradient}
         )
         for name in parts[index]:
-            key = (owner, parent(name)) if mode.endswith("per_layer") else (index, name)
+            key = (owner, posixpath.dirname(name)) if mode.endswith("per_layer") else (index, name)
             groups.setdefault(key, []).append((index, name))
 
     for members in groups.values():
@@ -249,7 +249,7 @@ def _owners(variables: Sequence[keras.Variable]) -> Iterator[int]:
     """A number for each variable's layer. Nested models may repeat a path, but then a name too."""
     owner, current, names = 0, None, set[str]()
     for variable in variables:
-        path = parent(getattr(variable, "path", ""))
+        path = posixpath.dirname(getattr(variable, "path", ""))
         if path != current or not path or variable.name in names:
             owner, current, names = owner + 1, path, set()
         names.add(variable.name)

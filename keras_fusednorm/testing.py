@@ -23,7 +23,15 @@ class GradientError(AssertionError):
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """One element's two gradients. `error` is their gap over the tensor's largest gradient."""
+    """One element's two gradients.
+
+    Attributes:
+        tensor: Which input or weight it belongs to.
+        index: Its place there.
+        analytic: The gradient that the function gives.
+        numeric: The one from central differences.
+        error: Their gap, over the tensor's largest gradient.
+    """
 
     tensor: str
     index: tuple[int, ...]

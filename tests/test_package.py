@@ -61,8 +61,8 @@ def test_a_docstring_names_every_argument_and_the_result(name):
     value = PUBLIC[name]
     text = inspect.getdoc(value)
     assert text
-    if inspect.isclass(value) and not inspect.isfunction(value.__init__):
-        return
+    if inspect.isclass(value) and not getattr(value.__init__, "__module__", "").startswith(kf.__name__):
+        return  # It adds no argument to those of an exception, a tuple or a layer.
     signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
     named = [p for p in signature.parameters.values() if p.name != "self"]
     assert all(p.kind != p.VAR_POSITIONAL for p in named)

@@ -1,6 +1,8 @@
 """What the fused layers share: their `engine` and `activation` arguments, and rematerialization."""
 
 import functools
+import inspect
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +12,18 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.ops import arguments
+from keras_fusednorm.packing.naming import LayerClass
+
+
+def documented_as(base: type) -> Callable[[LayerClass], LayerClass]:
+    """Adds a base class's `Args:` to the docstring of a class that has the same constructor."""
+
+    def extend(cls: LayerClass) -> LayerClass:
+        if found := re.search(r"^Args:\n(    .*\n?)+", inspect.getdoc(base) or "", re.MULTILINE):
+            cls.__doc__ = f"{inspect.getdoc(cls)}\n\n{found[0]}"
+        return cls
+
+    return extend
 
 
 class HasEngine:

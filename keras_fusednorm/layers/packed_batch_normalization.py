@@ -6,6 +6,7 @@ import keras
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
+from keras_fusednorm.layers.common import documented_as
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.packing.layout import Field, batch_norm_fields
 from keras_fusednorm.packing.naming import saved_as
@@ -13,6 +14,7 @@ from keras_fusednorm.packing.saveable import SaveableLayer
 
 
 @saved_as("BatchNormalization")
+@documented_as(FusedBatchNormalization)
 class PackedBatchNormalization(SaveableLayer, FusedBatchNormalization):
     """`FusedBatchNormalization`, with gamma and then beta in `buffer`.
 

@@ -12,7 +12,7 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.layers import calls, stock_rnn
-from keras_fusednorm.layers.common import HasEngine
+from keras_fusednorm.layers.common import HasEngine, documented_as
 from keras_fusednorm.ops import activations, arguments
 from keras_fusednorm.ops.recurrent import recurrent
 from keras_fusednorm.ops.recurrent.op import Recurrence
@@ -421,8 +421,9 @@ class PackedRNN(HasEngine, SaveableLayer):
 
 
 @saved_as("LSTM")
+@documented_as(PackedRNN)
 class PackedLSTM(PackedRNN):
-    """Stacked LSTMs in one cuDNN buffer. See `PackedRNN` for the arguments.
+    """Stacked LSTMs in one cuDNN buffer. It takes the arguments of `PackedRNN`.
 
     Examples:
         >>> layer = PackedLSTM(4, num_layers=2)
@@ -435,16 +436,18 @@ class PackedLSTM(PackedRNN):
 
 
 @saved_as("GRU")
+@documented_as(PackedRNN)
 class PackedGRU(PackedRNN):
-    """Stacked GRUs in one cuDNN buffer. See `PackedRNN` for the arguments."""
+    """Stacked GRUs in one cuDNN buffer. It takes the arguments of `PackedRNN`."""
 
     op_name, stock_class = "gru", keras.layers.GRU
     particular = {"recurrent_activation": "sigmoid", "reset_after": True, "use_cudnn": "auto"}  # noqa: RUF012
 
 
 @saved_as("SimpleRNN")
+@documented_as(PackedRNN)
 class PackedSimpleRNN(PackedRNN):
-    """Stacked simple RNNs in one cuDNN buffer. See `PackedRNN` for the arguments."""
+    """Stacked simple RNNs in one cuDNN buffer. It takes the arguments of `PackedRNN`."""
 
     op_name, stock_class = "rnn", keras.layers.SimpleRNN
     particular = {}  # noqa: RUF012

@@ -94,7 +94,8 @@ class SavedOptimizer:
     variables: list[Stored]
     name: str = ""  # HDF5 files record it.
     slots: tuple[str, ...] = ()  # Object checkpoints record its attributes,
-    trained: list[Stored] | None = None  # and the variables that it trained.
+    trained: list[Stored] | None = None  # the variables that it trained,
+    scope: str = ""  # and its own variables' name scope, which by default names its class.
 
 
 @dataclasses.dataclass

@@ -179,7 +179,11 @@ def _check_kind(saved: SavedOptimizer, optimizer: keras.Optimizer) -> None:
         and without_numbers(saved.name).lower() != without_numbers(optimizer.name).lower()
     ):
         raise CannotCarry(f"it belongs to {saved.name!r}, not {optimizer.name!r}")
-    if not all(hasattr(_innermost(optimizer), slot) for slot in saved.slots):
+    inner, kind = _innermost(optimizer), without_numbers(saved.scope).replace("_", "")
+    stock = {name.lower(): value for name, value in vars(keras.optimizers).items()}
+    if isinstance(stock.get(kind), type) and not isinstance(inner, stock[kind]):
+        raise CannotCarry(f"it belongs to {saved.scope!r}, not {inner.name!r}")
+    if not all(hasattr(inner, slot) for slot in saved.slots):
         raise CannotCarry("it belongs to another kind of optimizer")
 
 

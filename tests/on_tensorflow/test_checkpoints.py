@@ -245,9 +245,7 @@ def test_a_separate_optimizer_is_carried(tmp_path):
     ("theirs", "ours"), [("adam", "lamb"), ("adam", "adadelta"), ("adafactor", "adafactor")]
 )
 def test_state_that_cannot_be_carried_is_reported(format, theirs, ours, tmp_path):
-    if (format, ours) == ("checkpoint", "lamb"):
-        ours = "sgd"  # An object checkpoint cannot tell LAMB's two slots from Adam's.
-    elif ours == "lamb":
+    if ours == "lamb":
         ours = keras.optimizers.Lamb()  # Keras 3.12 does not know it by name.
     source, target = (
         compiled(mixed("lstm", OURS, seed=1), theirs),

@@ -132,6 +132,7 @@ class _Graph:
                 [value for link in chain for value in self._listed(link, "_variables")],
                 slots=tuple(edge for edge in edges if self._listed(chain[-1], edge)),
                 trained=self._listed(chain[-1], "_trainable_variables"),
+                scope=leaf(parent(self.names.get(edges.get("_iterations", -1), ""))),
             )
 
     def _listed(self, node: int, edge: str) -> list[Stored]:
