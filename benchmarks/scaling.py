@@ -16,6 +16,7 @@ import keras_fusednorm as kf
 KERNELS: dict[str, Callable[..., Any]] = {
     "batch norm": lambda x, **options: kf.ops.batch_norm(x, activation="relu", **options).y,
     "group norm": lambda x, **options: kf.ops.group_norm(x, activation="swish", **options).y,
+    "layer norm": kf.ops.layer_norm,
     "LRN": kf.ops.local_response_norm,
 }
 

@@ -129,3 +129,25 @@ def test_onnx(recurrent, tmp_path):
     model.export(str(tmp_path / "m.onnx"), format="onnx", verbose=False)
     session = runtime.InferenceSession(str(tmp_path / "m.onnx"))
     assert_close(session.run(None, {session.get_inputs()[0].name: X})[0], model(X))
+
+
+@pytest.mark.parametrize("kind", [kf.PackedLSTM, kf.PackedGRU])
+def test_a_packed_layers_onnx_holds_what_its_twins_does(kind, tmp_path):
+    pytest.importorskip("tf2onnx")
+    (packed := kind(3)).build((None, 4, 2))
+    found = []
+    for layer in (packed, packed.to_stock()):
+        (model := keras.Sequential([keras.Input((4, 2)), layer]))(np.ones((1, 4, 2)))
+        model.export(str(tmp_path / "m.onnx"), format="onnx", verbose=False)
+        nodes = pytest.importorskip("onnx").load(tmp_path / "m.onnx").graph.node
+        found.append({node.op_type for node in nodes} & {"LSTM", "GRU", "Loop", "Scan"})
+    assert found[0] == found[1] != set()
+
+
+def test_an_accelerated_models_export_holds_nothing_of_ours(native, tmp_path):
+    parts = [layers.DepthwiseConv2D(3), layers.BatchNormalization(), layers.LayerNormalization()]
+    model = kf.accelerate(scramble(keras.Sequential([keras.Input((8, 8, 3)), *parts])))
+    expected = model.predict(X, verbose=0)
+    model.export(tmp_path, verbose=False)
+    assert b"Fusednorm" not in (tmp_path / "saved_model.pb").read_bytes()
+    assert_close(tf.saved_model.load(str(tmp_path)).serve(X), expected)
