@@ -54,7 +54,10 @@ def chart(results: dict[str, Any]) -> None:
         bars = [
             (place + shift, steps[model, backend][who]["ms"], color, label)
             for place, backend in enumerate(BACKENDS)
-            for shift, who, color, label in ((-0.2, "stock", GREY, "stock"), (0.2, "fused", RED, "accelerated"))
+            for shift, who, color, label in (
+                (-0.2, "stock", GREY, "stock"),
+                (0.2, "fused", RED, "accelerated"),
+            )
         ]
         bars.append((3, steps[model, "torch"]["pytorch"]["ms"], BLUE, None))
         for place, ms, color, label in bars:
@@ -64,7 +67,9 @@ def chart(results: dict[str, Any]) -> None:
         panel.set(xticks=[], xlim=(0, 1.25 * max(ms for _, ms, *_ in bars)), ylim=(3.4, -0.5))
         panel.set_yticks(range(4), [*(f"Keras on {b}" for b in BACKENDS.values()), "plain PyTorch"])
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False)
+    figure.legend(
+        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
+    )
     threads = results["machine"]["threads"]
     figure.suptitle(f"Milliseconds for a training step on {threads} CPU cores (shorter is faster)")
     figure.savefig(ROOT / "docs" / "speed.png", dpi=100)

@@ -249,7 +249,9 @@ def test_names_in_a_file_cannot_drive_the_terminal(cli, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.portable
-@pytest.mark.parametrize("name", ["MobileNetV2", "EfficientNetB0", "ResNet50", "ConvNeXtTiny", "transformer"])
+@pytest.mark.parametrize(
+    "name", ["MobileNetV2", "EfficientNetB0", "ResNet50", "ConvNeXtTiny", "transformer"]
+)
 def test_the_benchmarks_pytorch_models_have_their_namesakes_weights(name):
     pytest.importorskip("torch")
     from keras_fusednorm.cli.bench import in_keras, pytorch_models, suites

@@ -52,7 +52,9 @@ def test_a_framework_is_imported_only_by_its_back_end_a_format_or_a_peer():
         for name in imports(ast.parse(file.read_text()).body)
         if name.split(".")[0] in ("tensorflow", "jax", "torch") or name.startswith("keras.src")
     }
-    allowed = r"backend/(tensorflow|jax|torch)|weights/readers/(bundle|object_graph)|cli/bench/.*torch"
+    allowed = (
+        r"backend/(tensorflow|jax|torch)|weights/readers/(bundle|object_graph)|cli/bench/.*torch"
+    )
     assert [name for name in found if not re.match(allowed, name)] == []
 
 
@@ -61,7 +63,9 @@ def test_a_docstring_names_every_argument_and_the_result(name):
     value = PUBLIC[name]
     text = inspect.getdoc(value)
     assert text
-    if inspect.isclass(value) and not getattr(value.__init__, "__module__", "").startswith(kf.__name__):
+    if inspect.isclass(value) and not getattr(value.__init__, "__module__", "").startswith(
+        kf.__name__
+    ):
         return  # It adds no argument to those of an exception, a tuple or a layer.
     signature = inspect.signature(value.__init__ if inspect.isclass(value) else value)
     named = [p for p in signature.parameters.values() if p.name != "self"]
