@@ -223,7 +223,7 @@ def test_the_checker_catches_a_wrong_formula(dtype, mistake):
         variance = ops.sum(centered * centered, 0) / 8
         share = {"no variance term": 0, "unbiased count": 8 / 7, "nan": 1}[mistake]
         variance = ops.stop_gradient(variance) + share * (variance - ops.stop_gradient(variance))
-        hidden = ops.where(x > 9, ops.sqrt(x - 9), 0 * x) if mistake == "nan" else 0
+        hidden = ops.where(x > 9, x * ops.sqrt(x - 9), 0 * x) if mistake == "nan" else 0
         return centered * (variance + 1e-3) ** -0.5 + hidden
 
     with pytest.raises(AssertionError, match=r"inputs\[0\].*worst element is \(\d, \d\)"):

@@ -161,7 +161,7 @@ def test_a_mask_reaches_the_layer_beside_a_residual():
 
 
 def test_a_whole_network_matches_stock(bn_engine):
-    stock, x = demo.network((12, 12), 3), normal((4, 12, 12), std=100)
+    stock, x = demo.network("residual", (12, 12), 3), normal((4, 12, 12), std=100)
     scramble(stock)
     fused = kf.fuse(stock, bn_engine)
     assert {row.engine for row in kf.explain(fused).rows} == {bn_engine}

@@ -150,4 +150,5 @@ def test_an_accelerated_models_export_holds_nothing_of_ours(native, tmp_path):
     expected = model.predict(X, verbose=0)
     model.export(tmp_path, verbose=False)
     assert b"Fusednorm" not in (tmp_path / "saved_model.pb").read_bytes()
-    assert_close(tf.saved_model.load(str(tmp_path)).serve(X), expected)
+    loaded = tf.saved_model.load(str(tmp_path))
+    assert_close(loaded.serve(X), expected)
