@@ -278,12 +278,13 @@ def inherit(
         for item in getattr(old, f"_{store}"):
             new._tracker.add_to_store(store, replace(item))
     trained = _TRAINING_STATE if getattr(old, "compiled", False) else ()
+    own = _attributes(new)
     for name, value in _attributes(old).items():
         if name in IDENTITY or name in trained or name in skip or name.startswith("_self_"):
             continue
         if name in _SETTINGS or isinstance(value, bool | int | float | str | None):
             vars(new)[name] = value
-        elif name not in vars(new) or not (name.startswith("_") or name == "output_names"):
+        elif name not in own or not (name.startswith("_") or name == "output_names"):
             setattr(new, name, replace(value))
     if not isinstance(new, keras.Sequential | keras.Function):
         new._layers[:] = [replace(layer) for layer in old._layers]

@@ -198,8 +198,7 @@ def test_a_partly_frozen_nested_model_follows_the_frozen_flags():
 def test_a_recorded_setting_that_differs_is_warned_of(how):
     path = save(stack((4, 2), layers.LSTM(3, "relu"), layers.LayerNormalization(epsilon=1e-6)), how)
     new = stack((4, 2), kf.PackedLSTM(3), kf.FusedLayerNormalization())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
+    with no_doubts():
         refused(new, path, "(?s)is relu, and the model's is tanh.*epsilon is 1e-06", kf.LoadWarning)
 
 

@@ -503,3 +503,12 @@ def test_fuse_takes_work_in_step_with_the_model(monkeypatch):
     fused = kf.fuse(model)
     assert len(calls) < 10 and sum("residual" in row.fused for row in kf.explain(fused).rows) >= 40
     assert [id(w) for w in fused.weights] == [id(w) for w in model.weights]
+
+
+def test_a_rewritten_sequential_model_runs_its_own_layers(native, ran):
+    fused = kf.fuse(keras.Sequential([keras.Input((3,)), bn(), ReLU()]))
+    ran.clear()
+    kf.unfuse(fused)(normal((4, 3)), training=True)
+    assert not ran
+    fused(normal((4, 3)), training=True)
+    assert ran == [("native", "batch_norm")]

@@ -66,6 +66,9 @@ class Maker:
             raise refusal(
                 kind, config, "applies the old hard_sigmoid to its carry, which Keras 3 cannot"
             )
+        # The constructor refuses this except on TensorFlow. On one device it changes nothing.
+        if keras.backend.backend() != "tensorflow":
+            arguments.pop("synchronized", None)
         return stock(**arguments)
 
     def _custom(self, key: Any) -> Any:
