@@ -40,6 +40,7 @@ def write_idx(folder, zipped, count=60):
 
 
 @pytest.mark.slow
+@pytest.mark.everywhere
 def test_the_demo_learns_and_restores(cli, native):
     out = cli("demo", "--epochs", 2)
     assert "Engine: native" in out and "Zalando" in out and "500 of 500" in out
@@ -48,6 +49,7 @@ def test_the_demo_learns_and_restores(cli, native):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_the_demo_on_other_data(cli, tmp_path):
     write_idx(tmp_path, zipped=False)
     assert "60 of 60" in cli("demo", "--data", tmp_path, "--network", "mobile")
@@ -177,6 +179,7 @@ def test_convert_never_overwrites_unasked(cli, name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.portable
 def test_a_full_disk_leaves_nothing_behind(tmp_path):
     stack((90,), layers.Dense(900)).save(tmp_path / "m.keras")
     (tmp_path / "out.keras").write_text("kept")

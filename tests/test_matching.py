@@ -2,7 +2,6 @@
 
 import contextlib
 import random
-import warnings
 
 import h5py
 import keras

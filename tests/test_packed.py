@@ -10,7 +10,7 @@ from keras import layers, ops
 import keras_fusednorm as kf
 from keras_fusednorm import engines
 from keras_fusednorm.packing.layout import GATES, Layout, cudnn_rnn_fields
-from tests.frameworks import BACKEND, keep_float64
+from tests.frameworks import keep_float64
 from tests.helpers import (
     array,
     assert_close,
@@ -192,16 +192,14 @@ def test_dropout_lies_between_layers():
 @pytest.mark.parametrize("depth", [1, 3])
 @pytest.mark.parametrize("mode", ["lstm", "gru"])
 def test_from_stacked_cells(mode, depth):
-    unroll = BACKEND == "jax"  # Its loop cannot run Keras's stack of one cell.
     cell = {"lstm": layers.LSTMCell, "gru": layers.GRUCell}[mode]
-    stock, x = (
-        layers.RNN(layers.StackedRNNCells([cell(3) for _ in range(depth)]), unroll=unroll),
-        normal((2, 5, 4)),
-    )
-    stock(x)
+    cells, x = [cell(3) for _ in range(depth)], normal((2, 5, 4))
+    stock = layers.RNN(layers.StackedRNNCells(cells))
+    stock.build(x.shape)
     packed = KINDS[mode][0].from_stock(scramble(stock))
     assert packed.num_layers == depth
-    assert_close(packed(x), stock(x))
+    # On JAX, Keras cannot run a stack of one cell.
+    assert_close(packed(x), (stock if depth > 1 else layers.RNN(cells[0]))(x))
 
 
 def test_to_stock_and_back():
