@@ -6,70 +6,109 @@ python benchmarks/report.py
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
-from keras_fusednorm.cli.bench.report import cells
+from keras_fusednorm.cli.bench.suites import NOT_RIVALS
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
+WHOLE_STEPS = ("mobile", "more_mobile", "convnext", "models")
 CHARTED = ("MobileNetV2", "EfficientNetB0", "ResNet50", "transformer")
 GREY, RED, BLUE = "#a8adb4", "#d00000", "#35618f"
+CLEAR_LOSS = 0.9  # A ratio nearer to 1 is within the noise.
+
+Suites = dict[str, Any]
+Case = dict[str, Any]  # By back end, then by contender.
 
 
-def markdown(suite: dict[str, Any], measure: str) -> str:
-    """One table for all back ends. A peer that a back end lacks has an empty cell."""
+def cases(suites: Suites, names: Iterable[str]) -> dict[tuple[str, str], Case]:
+    found: dict[tuple[str, str], Case] = {}
+    for name in names:
+        for backend, results in suites[name]["backends"].items():
+            for row in results["rows"]:
+                found.setdefault((name, row["case"]), {})[backend] = row["results"]
+    return found
+
+
+def whole_steps(suites: Suites) -> dict[str, Case]:
+    return {label.split()[0]: case for (_, label), case in cases(suites, WHOLE_STEPS).items()}
+
+
+def ratio(results: dict[str, Any], peer: str, measure: str = "ms") -> float:
+    return results[peer][measure] / results["fused"][measure]
+
+
+def markdown(header: list[str], rows: list[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
+
+
+def steps_table(suites: Suites) -> str:
+    def beside_stock(results: dict[str, Any], measure: str) -> str:
+        if measure not in results["fused"]:
+            return ""
+        stock, ours = (results[who][measure] for who in ("stock", "fused"))
+        return f"{stock:.0f} → {ours:.0f} (**{stock / ours:.2f}x**)"
+
+    rows = [
+        [
+            model,
+            *(beside_stock(case[backend], "ms") for backend in BACKENDS),
+            f"{case['torch']['pytorch']['ms']:.0f}" if "pytorch" in case["torch"] else "",
+            beside_stock(case["tensorflow"], "peak_mb"),
+        ]
+        for model, case in whole_steps(suites).items()
+    ]
+    return markdown(["Model", *BACKENDS.values(), "Plain PyTorch", "Peak MiB on TensorFlow"], rows)
+
+
+def suites_table(suites: Suites) -> str:
     rows = []
-    for backend, results in suite["backends"].items():
-        if measure in results["rows"][0]["results"]["fused"]:
-            header, body = cells(results["rows"], measure)
-            body = body[:-1] if len(body) == 2 else body  # One case is its own mean.
-            body[-1] = [f"**{cell}**" if cell and len(body) > 1 else cell for cell in body[-1]]
-            rows += [{"back end": BACKENDS[backend], **dict(zip(header, row))} for row in body]
-    columns = list(dict.fromkeys(name for row in rows for name in row))
-    lines = [columns, ["---"] * len(columns), *([r.get(c, "") for c in columns] for r in rows)]
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+    for name, suite in suites.items():
+        means = [suite["backends"].get(backend, {}).get("speedup", {}) for backend in BACKENDS]
+        cells = {
+            peer: " / ".join(f"{mean[peer]:.2f}" if peer in mean else "-" for mean in means)
+            for peer in means[0]
+        }
+        main = [cells.pop(peer, "") for peer in ("stock", "pytorch", "fastest")]
+        others = "<br>".join(f"`{peer}` {cell}" for peer, cell in cells.items())
+        rows.append([f"`{name}`: {suite['title']}", *main, others])
+    return markdown(["Suite", "`stock`", "`pytorch`", "`fastest`", "Others"], rows)
 
 
-def tables(results: dict[str, Any]) -> str:
-    parts = ["Measured on " + ", ".join(f"{k} {v}" for k, v in results["machine"].items()) + "."]
-    for name, suite in results["suites"].items():
-        parts += [f"### `{name}`: {suite['title']}", markdown(suite, "ms")]
-        if "peak_mb" in suite["rows"][0]["results"]["fused"]:
-            parts += ["Peak memory in MiB:", markdown(suite, "peak_mb")]
-    return "\n\n".join(parts)
+def losses_table(suites: Suites) -> str:
+    def winners(results: dict[str, Any]) -> str:
+        ratios = {p: ratio(results, p) for p in results if p not in (*NOT_RIVALS, "fastest")}
+        return ", ".join(f"`{p}` {r:.2f}" for p, r in ratios.items() if r < CLEAR_LOSS)
+
+    rows = [
+        [f"`{name}` {label}", *(winners(case.get(backend, {})) for backend in BACKENDS)]
+        for (name, label), case in cases(suites, suites).items()
+    ]
+    return markdown(["Case", *BACKENDS.values()], [row for row in rows if any(row[1:])])
 
 
 def chart(results: dict[str, Any]) -> None:
-    steps = {
-        (row["case"].split()[0], backend): row["results"]
-        for name in ("mobile", "models")
-        for backend, found in results["suites"][name]["backends"].items()
-        for row in found["rows"]
-    }
+    steps = whole_steps(results["suites"])
     figure, panels = plt.subplots(1, 4, figsize=(11, 3), layout="constrained", sharey=True)
     for panel, model in zip(panels, CHARTED):
-        bars = [
-            (place + shift, steps[model, backend][who]["ms"], color, label)
-            for place, backend in enumerate(BACKENDS)
-            for shift, who, color, label in (
-                (-0.2, "stock", GREY, "stock"),
-                (0.2, "fused", RED, "accelerated"),
-            )
-        ]
-        bars.append((3, steps[model, "torch"]["pytorch"]["ms"], BLUE, None))
-        for place, ms, color, label in bars:
-            bar = panel.barh(place, ms, 0.38, color=color, label=label if place < 0.5 else None)
-            panel.bar_label(bar, fmt=" %.0f", fontsize=9)
+        stock, ours = ([steps[model][b][w]["ms"] for b in BACKENDS] for w in ("stock", "fused"))
+        plain = steps[model]["torch"]["pytorch"]["ms"]
+        for bars in (
+            panel.barh([-0.2, 0.8, 1.8], stock, 0.38, color=GREY, label="stock"),
+            panel.barh([0.2, 1.2, 2.2], ours, 0.38, color=RED, label="accelerated"),
+            panel.barh(3, plain, 0.38, color=BLUE),
+        ):
+            panel.bar_label(bars, fmt=" %.0f", fontsize=9)
         panel.set_title(model, loc="left", fontweight="bold", fontsize=11)
-        panel.set(xticks=[], xlim=(0, 1.25 * max(ms for _, ms, *_ in bars)), ylim=(3.4, -0.5))
+        panel.set(xticks=[], xlim=(0, 1.25 * max(*stock, *ours, plain)), ylim=(3.4, -0.5))
         panel.set_yticks(range(4), [*(f"Keras on {b}" for b in BACKENDS.values()), "plain PyTorch"])
         panel.spines[["top", "right", "bottom"]].set_visible(False)
-    figure.legend(
-        *panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=2, frameon=False
-    )
+    labels = panels[0].get_legend_handles_labels()
+    figure.legend(*labels, loc="outside lower center", ncols=2, frameon=False)
     threads = results["machine"]["threads"]
     figure.suptitle(f"Milliseconds for a training step on {threads} CPU cores (shorter is faster)")
     figure.savefig(ROOT / "docs" / "speed.png", dpi=100)
@@ -77,9 +116,18 @@ def chart(results: dict[str, Any]) -> None:
 
 def main() -> None:
     results = json.loads((ROOT / "benchmarks" / "results.json").read_text())
+    parts = {
+        "machine": "; ".join(f"{key}: {value}" for key, value in results["machine"].items()),
+        "steps": steps_table(results["suites"]),
+        "suites": suites_table(results["suites"]),
+        "losses": losses_table(results["suites"]),
+    }
     page = ROOT / "docs" / "performance.md"
-    between = re.compile(r"(?<=<!-- results -->\n).*(?=<!-- end of results -->)", re.DOTALL)
-    page.write_text(between.sub(lambda _: tables(results) + "\n", page.read_text()))
+    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
+    text = marked.sub(
+        lambda m: f"<!-- {m[1]} -->\n\n{parts[m[1]]}\n\n<!-- end -->", page.read_text()
+    )
+    page.write_text(text)
     chart(results)
 
 
