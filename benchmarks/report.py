@@ -48,7 +48,7 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
 
 def steps_table(suites: Suites) -> str:
     def beside_stock(results: dict[str, Any], measure: str) -> str:
-        if measure not in results["fused"]:
+        if measure not in results.get("fused", ()):
             return ""
         stock, ours = (results[who][measure] for who in ("stock", "fused"))
         return f"{stock:.0f} → {ours:.0f} (**{stock / ours:.2f}x**)"
@@ -56,8 +56,8 @@ def steps_table(suites: Suites) -> str:
     rows = [
         [
             model,
-            *(beside_stock(case[backend], "ms") for backend in BACKENDS),
-            f"{case['torch']['pytorch']['ms']:.0f}" if "pytorch" in case["torch"] else "",
+            *(beside_stock(case.get(backend, {}), "ms") for backend in BACKENDS),
+            f"{plain['ms']:.0f}" if (plain := case["tensorflow"].get("pytorch")) else "",
             beside_stock(case["tensorflow"], "peak_mb"),
         ]
         for model, case in whole_steps(suites).items()
