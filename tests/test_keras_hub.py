@@ -16,7 +16,7 @@ TEXT = {"vocabulary_size": 11, "num_layers": 2, "hidden_dim": 16, "intermediate_
 GROUPED = {**TEXT, "num_query_heads": 2, "num_key_value_heads": 1}
 BACKBONES = {
     "ResNet": lambda: models.ResNetBackbone(
-        [8], [3], [8, 8], [1, 1], [1, 2], "bottleneck_block", image_shape=(32, 32, 3)
+        [8], [3], [64, 8], [1, 1], [1, 2], "bottleneck_block", image_shape=(32, 32, 3)
     ),
     "ViT": lambda: models.ViTBackbone((32, 32, 3), 8, 2, 2, 16, 32),
     "BERT": lambda: models.BertBackbone(**TEXT, num_heads=2, dropout=0.0),

@@ -210,6 +210,9 @@ def test_a_key_with_another_name_does_not_shift_its_neighbours():
 
 @pytest.mark.parametrize("kind", ["int8", "int4", "float8", "lora", "spectral", "nested lists"])
 def test_what_keras_itself_loads(kind):
+    if kind == "nested lists" and keras.version().startswith("3.12."):
+        pytest.skip("this Keras leaves such layers out of its file")
+
     class Grid(keras.Layer):
         def __init__(self):
             super().__init__()

@@ -135,7 +135,13 @@ def test_on_a_gpu_a_packed_layer_makes_its_twins_cudnn_call(name, monkeypatch):
     packed, x, seen = getattr(kf, f"Packed{name.upper()}")(3), normal((4, 5, 2)), []
     expected, original = packed(x), getattr(rnn, name)
     monkeypatch.setattr(tracing, "on_gpu", lambda: True)
-    monkeypatch.setattr(rnn, name, lambda *a, **k: seen.append(k["kernel"]) or original(*a, **k))
+
+    def spy(*args, **kwargs):
+        seen.append(kwargs["kernel"])
+        return original(*args, **kwargs)
+
+    for owner in (rnn, importlib.import_module("keras.src.backend")):  # Keras 3.12 looks there.
+        monkeypatch.setattr(owner, name, spy, raising=False)
     assert_close(packed(x), expected)
     assert_same(seen, [packed.canonical_weights()["cell/kernel"]])
 
