@@ -1,4 +1,6 @@
 // One handler for XLA's foreign function interface, which runs whichever kernel it is told to.
+#include <algorithm>
+
 #include "core/scratch.h"
 #include "hosts/export.h"
 #include "hosts/xla_api.h"
@@ -50,9 +52,9 @@ FUSEDNORM_EXPORT xla::Error* fusednorm_xla_handler(xla::CallFrame* frame) {
   if (frame->extension_start && frame->extension_start->type == xla::kMetadataExtension) {
     xla::Metadata* metadata =
         reinterpret_cast<xla::MetadataExtension*>(frame->extension_start)->metadata;
-    const int minor = frame->api && frame->api->api_version.minor_version < 3
-                          ? frame->api->api_version.minor_version
-                          : 3;  // The structures here are the same in all those.
+    // The structures here are the same in 0.1 to 0.3. A jaxlib that does not tell its own version
+    // may accept nothing but 0.1.
+    const int minor = frame->api ? std::min(frame->api->api_version.minor_version, 3) : 1;
     metadata->api_version = {sizeof(xla::Version), nullptr, 0, minor};
     metadata->traits = 0;
     return nullptr;

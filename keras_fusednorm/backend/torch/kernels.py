@@ -59,7 +59,12 @@ def _run(
     return results
 
 
-@torch.library.custom_op("fusednorm::kernel", mutates_args=(), device_types="cpu")
+@torch.library.custom_op(
+    "fusednorm::kernel",
+    mutates_args=(),
+    device_types="cpu",
+    schema="(Tensor[] inputs, str names, float[] values, SymInt[] specs) -> Tensor[]",
+)
 def _opaque(
     inputs: Sequence[torch.Tensor], names: str, values: Sequence[float], specs: Sequence[int]
 ) -> list[torch.Tensor]:
