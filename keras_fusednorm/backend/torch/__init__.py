@@ -15,6 +15,7 @@ from keras_fusednorm.backend.torch import autodiff, kernels, vendor
 _DEFAULT_DEVICE = private("keras.src.backend.torch", "core.DEFAULT_DEVICE", "A packed layer") or (
     private("keras.src.backend.torch.ops.core", "DEFAULT_DEVICE", "A packed layer")
 )
+_is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # New in PyTorch 2.7.
 
 
 class Torch(Backend):
@@ -24,7 +25,7 @@ class Torch(Backend):
     def site(self, x: Tensor | None = None) -> Site:
         if x is None:
             x = keras.ops.zeros(())
-        exporting = torch.compiler.is_exporting() or torch.jit.is_tracing()
+        exporting = _is_exporting() or torch.jit.is_tracing()
         # Keras infers shapes on meta tensors, which have no memory.
         plain = exporting or x.is_meta or not autodiff.are_ordinary(x)
         return Site(on_gpu=not x.is_cpu, plain=plain)
