@@ -72,15 +72,24 @@ def set_reduction_axes(norm: keras.layers.BatchNormalization, rank: int) -> None
     norm._reduction_axes = tuple(axis for axis in range(rank) if axis != norm.axis % rank)
 
 
+_SCOPES = ("stateless_scope", "shared_objects/id_to_obj_map", "shared_objects/id_to_config_map")
+
+
 @contextlib.contextmanager
-def real_variables() -> Iterator[None]:
-    """Variables made here get their values at once, even while Keras only infers shapes."""
-    stateless = _get_global("stateless_scope")
-    _set_global("stateless_scope", None)
+def outside_scopes() -> Iterator[None]:
+    """For making layers and variables of our own, in the middle of whatever Keras is doing.
+
+    Variables get their values at once, even while Keras only infers shapes. And a model's loader
+    sees nothing: it knows shared objects by `id`, and would confuse short-lived ones.
+    """
+    scopes = {name: _get_global(name) for name in _SCOPES}
+    for name in scopes:
+        _set_global(name, None)
     try:
         yield
     finally:
-        _set_global("stateless_scope", stateless)
+        for name, scope in scopes.items():
+            _set_global(name, scope)
 
 
 class VariableView(keras.Variable):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from keras import layers
 
+import keras_fusednorm as kf
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm._private import Missing
 from tests.helpers import array, assert_close, python, stack
@@ -47,8 +48,20 @@ def test_calls():
     assert not internals.is_rematerialized(block) and not internals.is_watched(block)
     with keras.RematScope():
         assert internals.is_rematerialized(layers.Dense(2))
-    with keras.StatelessScope(), internals.real_variables():
+    with keras.StatelessScope(), internals.outside_scopes():
         assert_close(keras.Variable("ones", (1,)), np.ones(1))
+
+
+def test_a_twin_is_kept_from_the_loaders_record_of_shared_objects():
+    from keras.src.saving import serialization_lib
+
+    def recorded(make):
+        with serialization_lib.ObjectSharingScope():
+            make()
+            return internals._get_global("shared_objects/id_to_config_map")
+
+    assert recorded(lambda: layers.Bidirectional(layers.GRU(2)))
+    assert not recorded(lambda: kf.PackedGRU(2, 2, bidirectional=True).build((None, 3, 2)))
 
 
 def test_masks():

@@ -77,7 +77,7 @@ class SaveableLayer(StockNamed, keras.Layer):
     def build(self, input_shape: Any) -> None:
         self._input_shape = tuple(input_shape)
         layout = Layout(self.layout(self._input_shape))
-        with internals.real_variables(), backend.eagerly():
+        with internals.outside_scopes(), backend.eagerly():
             twin = self._built_twin()
             weights = named_weights(twin)
             _check_layout(layout, weights)

@@ -120,7 +120,7 @@ def mismatch(layer: keras.Layer, declaration: Declaration) -> str | None:
     )
     sizes = np.array([1.0, 4.0, math.sqrt(epsilon) or 0.1])[:, None]
     x, values = rng.normal(0.5, 1, (2, 3, *scale.shape)) * sizes, rng.uniform(0.5, 1.5, scale.shape)
-    with internals.real_variables(), backend.eagerly():
+    with internals.outside_scopes(), backend.eagerly():
         x, values = arguments.as_tensor(x, dtype), arguments.as_tensor(values, scale.dtype)
         expected = rms_norm(x, values + declaration.offset, epsilon=epsilon, engine="reference")
         try:

@@ -159,7 +159,7 @@ def _buffer_from(first: Weight, size: int, targets: list[Target]) -> Layout | No
 def _roles(optimizer: keras.Optimizer, count: int) -> list[Role]:
     """The roles of an optimizer's variables if it trained `count` others. A copy shows them."""
     probe = type(optimizer).from_config(optimizer.get_config())
-    with internals.real_variables():
+    with internals.outside_scopes():
         probe.build(
             [keras.Variable(np.zeros(1, "float32"), name=f"probe{i}x") for i in range(count)]
         )
