@@ -58,7 +58,8 @@ def test_a_twin_is_kept_from_the_loaders_record_of_shared_objects():
     def recorded(make):
         with serialization_lib.ObjectSharingScope():
             make()
-            return internals._get_global("shared_objects/id_to_config_map")
+            configs = internals._get_global("shared_objects/id_to_config_map")
+        return "GRU" in {config["class_name"] for config in configs.values()}
 
     assert recorded(lambda: layers.Bidirectional(layers.GRU(2)))
     assert not recorded(lambda: kf.PackedGRU(2, 2, bidirectional=True).build((None, 3, 2)))

@@ -1,6 +1,7 @@
 """Which saved weight goes where: a load is exact, or raises, or reports its guess."""
 
 import contextlib
+import pathlib
 import random
 
 import h5py
@@ -376,3 +377,11 @@ def test_damage_is_an_error_that_names_the_file(how, tmp_path):
                 assert_same(canonical(model), before)
         file.write_bytes(whole)
     assert errors >= 10
+
+
+def test_a_zip_of_an_unknown_version_is_damage():
+    model = stack((3,), layers.Dense(2))
+    data = bytearray(pathlib.Path(path := save(model, "m.keras")).read_bytes())
+    data[data.rindex(b"PK\x01\x02") + 6] = 113  # The version that is needed to extract.
+    pathlib.Path(path).write_bytes(data)
+    refused(model, path, "m.keras.*zip file version")

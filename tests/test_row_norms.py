@@ -11,7 +11,7 @@ from keras import layers, ops
 
 import keras_fusednorm as kf
 from tests import oracles
-from tests.frameworks import keep_float64
+from tests.frameworks import BACKEND, keep_float64
 from tests.helpers import (
     TOLERANCE,
     assert_close,
@@ -103,6 +103,8 @@ OPTIONS = [
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 @pytest.mark.matrix
 def test_drop_in(run, stock_class, options, policy, tmp_path):
+    if BACKEND == "torch" and keras.version().startswith("3.12.") and options.get("axis") == 1:
+        pytest.skip("there the stock layer normalizes only over the last axes")
     keras.config.set_dtype_policy(policy)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*rms_scaling")

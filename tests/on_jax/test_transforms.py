@@ -104,6 +104,7 @@ def test_statistics_are_those_of_the_whole_batch_across_devices(native, ran, nam
     assert ("xla" if name == "auto" else name, "batch_norm") in ran
 
 
+@pytest.mark.skipif(not hasattr(jax, "shard_map"), reason="experimental in this JAX")
 def test_inside_shard_map():
     mesh, spec = jax.sharding.Mesh(jax.devices(), "batch"), jax.sharding.PartitionSpec("batch")
     x = normal((4, *SHAPE[1:]))

@@ -83,6 +83,13 @@ COMPILED = {
 }
 
 
+traceable = pytest.mark.skipif(
+    keras.version().startswith("3.12.") and torch.__version__ < "2.7",
+    reason="this PyTorch cannot trace this Keras's `Layer.__call__`",
+)
+
+
+@traceable
 @pytest.mark.parametrize("name", COMPILED)
 def test_compile_keeps_the_kernels_in_one_graph(native, name):
     layer, graphs = COMPILED[name](), []
@@ -129,6 +136,7 @@ def test_keras_infers_shapes_on_meta_tensors(native, name):
     assert model.output_shape[1:] == model(X).shape[1:] and torch.isfinite(model(X)).all()
 
 
+@traceable
 def test_an_export_holds_nothing_of_ours(native):
     model = kf.accelerate(network("chain"))
     exported = torch.export.export(model, (X,))

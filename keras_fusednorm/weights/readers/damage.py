@@ -10,7 +10,7 @@ from keras_fusednorm.errors import CheckpointError
 def as_damage(what: str, cure: str = "Copy or download it again") -> Iterator[None]:
     try:
         yield
-    except (CheckpointError, PermissionError, ImportError, NotImplementedError):
+    except (CheckpointError, PermissionError, ImportError):
         raise
     except Exception as error:
         cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
