@@ -136,7 +136,9 @@ class PackedRNN(HasEngine, SaveableLayer):
         self.seed_generator = keras.random.SeedGenerator(seed) if drops else None
         self.supports_masking = True
         # On a GPU the stock layers keep XLA away, since it would replace cuDNN with a loop.
-        self.supports_jit = all(part.supports_jit for part in stock_rnn.directions(self._level(0)))
+        with internals.outside_scopes(), backend.eagerly():
+            parts = stock_rnn.directions(self._level(0))
+        self.supports_jit = all(part.supports_jit for part in parts)
 
     @property
     def mode(self) -> str:
