@@ -188,5 +188,5 @@ def test_a_gpu_gets_the_vendors_kernel(ran, monkeypatch, name, kernel):
 
 
 def test_no_kernel_is_handed_another_devices_memory(native):
-    with pytest.raises(ValueError, match="`gamma` is on meta"):
+    with pytest.raises(RuntimeError, match="meta"):  # PyTorch's own, from the plain formulas.
         kf.ops.layer_norm(X, torch.ones(4, device="meta"))

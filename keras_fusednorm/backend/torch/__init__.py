@@ -10,7 +10,7 @@ import torch
 from keras_fusednorm._private import private
 from keras_fusednorm.backend import library
 from keras_fusednorm.backend.base import Backend, Rule, Site, Spec, Tensor, Tensors
-from keras_fusednorm.backend.torch import autodiff, kernels, vendor
+from keras_fusednorm.backend.torch import autodiff, kernels, plain, vendor
 
 _DEFAULT_DEVICE = private("keras.src.backend.torch", "core.DEFAULT_DEVICE", "A packed layer") or (
     private("keras.src.backend.torch.ops.core", "DEFAULT_DEVICE", "A packed layer")
@@ -26,15 +26,16 @@ class Torch(Backend):
         if x is None:
             x = keras.ops.zeros(())
         exporting = _is_exporting() or torch.jit.is_tracing()
-        # Keras infers shapes on meta tensors, which have no memory.
-        plain = exporting or x.is_meta or not autodiff.are_ordinary(x)
-        return Site(on_gpu=not x.is_cpu, plain=plain)
+        return Site(on_gpu=not x.is_cpu, plain=exporting or not plain.are_plain(x))
+
+    def unrolls_loops(self) -> bool:
+        return bool(torch.jit.is_tracing())
 
     def why_no_gradients(self) -> str | None:
-        return autodiff.MISSING
+        return plain.MISSING
 
     def why_no_kernels(self) -> str | None:
-        return autodiff.MISSING or library.WHY_MISSING
+        return plain.MISSING or library.WHY_MISSING
 
     def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
         return autodiff.differentiable(rule, inputs)

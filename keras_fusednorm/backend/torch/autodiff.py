@@ -4,37 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 
-from keras_fusednorm._private import private
 from keras_fusednorm.backend.base import Names, Rule, Tensor, Tensors, without_gradients
-
-_FEATURE = "A fused gradient"
-_under_torch_func = private("torch._C", "_are_functorch_transforms_active", _FEATURE)
-_is_batched = private("torch._C", "_functorch.is_legacy_batchedtensor", _FEATURE)
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
-MISSING = next((hook.reason for hook in (_under_torch_func, _is_batched) if not hook), None)
-
-
-def are_ordinary(*tensors: Tensor) -> bool:
-    """Whether each is its own memory, and not a subclass, a batch of tensors or a dual number."""
-    if MISSING or _under_torch_func():
-        return False
-    compiling = torch.compiler.is_compiling()
-    # Outside a level of forward mode there are no dual numbers, and asking each tensor is slow.
-    duals = not compiling and getattr(forward_ad, "_current_level", 0) >= 0
-    for tensor in tensors:
-        if type(tensor) not in _PLAIN_TYPES:
-            return False
-        if not compiling and (tensor.layout is not torch.strided or _is_batched(tensor)):
-            return False
-        if duals and forward_ad.unpack_dual(tensor).tangent is not None:
-            return False
-    return True
+from keras_fusednorm.backend.torch.plain import are_plain
 
 
 def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
-    if not are_ordinary(*inputs.values()):
+    if not are_plain(*inputs.values()):
         return without_gradients(rule.plain(inputs), but=rule.outputs)
     moving = (tensor.requires_grad for name, tensor in inputs.items() if name not in rule.constants)
     if not (torch.is_grad_enabled() and any(moving)):
@@ -68,7 +44,7 @@ class _Fused(torch.autograd.Function):
             results = rule.plain(inputs)
             return [results[name] for name in rule.outputs]
 
-        if torch.is_grad_enabled() or not are_ordinary(*dys):
+        if torch.is_grad_enabled() or not are_plain(*dys, *known.values()):
             gradients = dict(zip(wanted, pull_back(plain, [known[name] for name in moving], dys)))
         else:
             upstream = {f"d{name}": dy for name, dy in zip(rule.outputs, dys)}

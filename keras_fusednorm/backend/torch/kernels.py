@@ -9,6 +9,7 @@ import torch
 
 from keras_fusednorm.backend import cpus, library
 from keras_fusednorm.backend.base import Spec, Tensors
+from keras_fusednorm.backend.torch.plain import are_plain
 
 # In the order of `DType` in csrc/core/call.h.
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool)
@@ -22,8 +23,9 @@ def threads() -> int:
 def call(
     name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
 ) -> Tensors:
-    if not torch.compiler.is_compiling():
+    if not torch.compiler.is_compiling() and are_plain(*inputs.values()):
         return _run(name, inputs, outputs, settings)
+    # PyTorch's dispatcher records this op where it has to, and hands it plain tensors only.
     results = _opaque(
         list(inputs.values()),
         ";".join([name, ",".join(inputs), ",".join(outputs), ",".join(settings)]),
@@ -43,8 +45,9 @@ def _run(
                 f"The input is on the CPU, but `{key}` is on {tensor.device}. "
                 "Move them to one device."
             )
-        if not tensor.is_contiguous() or tensor.is_neg():
-            tensor = tensor.resolve_neg().contiguous()
+        if tensor.numel() and not tensor.untyped_storage().nbytes():  # As FSDP leaves its weights.
+            raise ValueError(f"The memory of `{key}` has been freed. Gather it before the call.")
+        tensor = tensor.contiguous()
         given.append(tensor)
         shape = tensor.shape
         words += (tensor.data_ptr(), _CODES.get(tensor.dtype, len(_CODES)), len(shape), *shape)
