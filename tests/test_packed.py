@@ -181,10 +181,9 @@ def test_the_layout_is_cudnns(mode, units, depth, inputs, directions):
 
 def test_dropout_lies_between_layers():
     x = normal((16, 5, 4))
-    with pytest.warns(UserWarning, match="`dropout` applies between layers"):
-        single = kf.PackedLSTM(8, dropout=0.5)
+    with pytest.raises(ValueError, match=r"input_dropout=0\.5"):
+        kf.PackedLSTM(8, dropout=0.5)
     double = kf.PackedLSTM(8, 2, dropout=0.5, seed=1)
-    assert_same([single(x, training=True)], [single(x)])
     assert not np.allclose(*(wide(double(x, training=True)) for _ in range(2)))
     assert_close(double(x), double.to_stock()(x))
 

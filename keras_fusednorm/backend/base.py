@@ -71,6 +71,10 @@ class Backend:
     def site(self, x: Tensor | None = None) -> Site:
         return Site(plain=True)
 
+    def unrolls_loops(self) -> bool:
+        """Whether a trace is being made that fixes each loop's length, yet takes any input."""
+        return False
+
     def why_no_gradients(self) -> str | None:
         """Why no hand-derived gradient can be attached in this process."""
         return f"Keras's {self.name} back end runs plain ops only"
@@ -184,6 +188,9 @@ class Backend:
 
     def show_twin(self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]) -> None:
         """Gives a packed layer its twin's tree of names in the framework's own checkpoints."""
+
+    def guard_restore(self, caller: FrameType) -> None:
+        """Checks the restore that `caller`, a function of the framework's, is in the middle of."""
 
     def checkpoint_beside(self, variable: keras.Variable, name: str, other: keras.Variable) -> None:
         """Lets any such checkpoint that reaches `variable` reach `other` too."""

@@ -12,11 +12,12 @@ from keras_fusednorm.layers import calls
 from keras_fusednorm.layers.common import HasEngine, TakesResidual
 from keras_fusednorm.ops import activations, arguments
 from keras_fusednorm.packing.naming import StockNamed, saved_as
+from keras_fusednorm.packing.restores import GuardsRestores
 
 
 @saved_as("BatchNormalization")
 class FusedBatchNormalization(
-    StockNamed, HasEngine, TakesResidual, keras.layers.BatchNormalization
+    StockNamed, GuardsRestores, HasEngine, TakesResidual, keras.layers.BatchNormalization
 ):
     """Batch normalization, a residual and an activation, in one kernel.
 

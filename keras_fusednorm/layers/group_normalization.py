@@ -10,11 +10,12 @@ from keras_fusednorm.layers import calls
 from keras_fusednorm.layers.common import HasEngine, TakesResidual
 from keras_fusednorm.ops import activations, arguments
 from keras_fusednorm.packing.naming import StockNamed, saved_as
+from keras_fusednorm.packing.restores import GuardsRestores
 
 
 @saved_as("GroupNormalization")
 class FusedGroupNormalization(
-    StockNamed, HasEngine, TakesResidual, keras.layers.GroupNormalization
+    StockNamed, GuardsRestores, HasEngine, TakesResidual, keras.layers.GroupNormalization
 ):
     """Group normalization, a residual and an activation, in one kernel.
 

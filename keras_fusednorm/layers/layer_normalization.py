@@ -11,6 +11,7 @@ from keras_fusednorm.layers import calls
 from keras_fusednorm.layers.common import HasEngine
 from keras_fusednorm.ops import arguments, row_norm
 from keras_fusednorm.packing.naming import StockNamed, saved_as
+from keras_fusednorm.packing.restores import GuardsRestores
 
 
 class TakesPreAdd:
@@ -32,7 +33,9 @@ class TakesPreAdd:
 
 
 @saved_as("LayerNormalization")
-class FusedLayerNormalization(StockNamed, HasEngine, TakesPreAdd, keras.layers.LayerNormalization):
+class FusedLayerNormalization(
+    StockNamed, GuardsRestores, HasEngine, TakesPreAdd, keras.layers.LayerNormalization
+):
     """A residual and layer normalization, in one kernel.
 
     `layer(x, pre_add=r)` is `layer_norm(x + r)`. The variables, the defaults and the numbers are
@@ -126,7 +129,9 @@ class FusedLayerNormalization(StockNamed, HasEngine, TakesPreAdd, keras.layers.L
 
 
 @saved_as("RMSNormalization")
-class FusedRMSNormalization(StockNamed, HasEngine, TakesPreAdd, keras.layers.RMSNormalization):
+class FusedRMSNormalization(
+    StockNamed, GuardsRestores, HasEngine, TakesPreAdd, keras.layers.RMSNormalization
+):
     """A residual and RMS normalization, in one kernel.
 
     `layer(x, pre_add=r)` is `rms_norm(x + r)`. The variable, the defaults and the numbers are those

@@ -10,10 +10,11 @@ from keras_fusednorm.layers import calls
 from keras_fusednorm.layers.common import HasEngine
 from keras_fusednorm.ops import arguments, lrn
 from keras_fusednorm.packing.naming import PACKAGE
+from keras_fusednorm.packing.restores import GuardsRestores
 
 
 @keras.saving.register_keras_serializable(PACKAGE)
-class LocalResponseNormalization(HasEngine, keras.Layer):
+class LocalResponseNormalization(GuardsRestores, HasEngine, keras.Layer):
     """Computes `x / (k + alpha * window_sum(x^2))^beta`, with the window along `axis`.
 
     See Krizhevsky, Sutskever and Hinton, 2012, section 3.3.

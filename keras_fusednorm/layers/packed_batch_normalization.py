@@ -30,6 +30,8 @@ class PackedBatchNormalization(SaveableLayer, FusedBatchNormalization):
         ['gamma', 'beta', 'moving_mean', 'moving_variance']
     """
 
+    __init__ = FusedBatchNormalization.__init__
+
     def stock_twin(self) -> keras.Layer:
         config = keras.layers.BatchNormalization.get_config(self)
         # The twin's own constructor refuses `synchronized` except on TensorFlow.

@@ -1,7 +1,6 @@
 """Recurrent layers whose weights lie in one buffer, in cuDNN's layout."""
 
 import numbers
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -30,7 +29,11 @@ _OBJECTS = {
         ("constraint", constraints),
     )
 }
-_OURS = ("units", "num_layers", "bidirectional", "return_sequences", "return_state", "dropout")
+_ACTIVATIONS = ("activation", "recurrent_activation")
+_OURS = (
+    "units", "num_layers", "bidirectional", "return_sequences", "return_state", "dropout",
+    "input_dropout", "seed", "reverse_every_layer",
+)  # fmt: skip
 
 
 class PackedRNN(HasEngine, SaveableLayer):
@@ -46,7 +49,8 @@ class PackedRNN(HasEngine, SaveableLayer):
         bidirectional: Whether each layer reads both ways, and concatenates forward first.
         return_sequences: Whether to return every step's output, or the last alone.
         return_state: Whether to return the final states after the output.
-        dropout: The share of the outputs between layers that training drops, as in cuDNN.
+        dropout: The share of the outputs between layers that training drops, as in cuDNN. It needs
+            more than one layer.
         input_dropout: The stock layer's `dropout`, for the first layer's inputs.
         recurrent_dropout: As for the stock layer. No kernel computes it.
         seed: For all the dropout.
@@ -62,6 +66,8 @@ class PackedRNN(HasEngine, SaveableLayer):
         recurrent_constraint: Likewise.
         bias_constraint: Likewise.
         go_backwards: Likewise. It cannot go with `bidirectional`.
+        reverse_every_layer: A stack takes `go_backwards` only with this. Each of its layers then
+            reverses time again, as stock layers with `go_backwards` in a row do.
         stateful: Likewise. See `states` and `reset_state`.
         unroll: Likewise. It matters only where no kernel runs.
         zero_output_for_mask: Likewise.
@@ -99,6 +105,7 @@ class PackedRNN(HasEngine, SaveableLayer):
         recurrent_constraint: Any = None,
         bias_constraint: Any = None,
         go_backwards: bool = False,
+        reverse_every_layer: bool = False,
         stateful: bool = False,
         unroll: bool = False,
         zero_output_for_mask: bool = False,
@@ -123,14 +130,15 @@ class PackedRNN(HasEngine, SaveableLayer):
         self.return_sequences, self.return_state = return_sequences, return_state
         self.dropout, self.input_dropout = float(dropout), float(input_dropout)
         self.recurrent_dropout, self.seed = float(recurrent_dropout), seed
-        self.activation, self.use_bias = activation, use_bias
+        self.activation, self.use_bias = activations.get(activation), use_bias
         self.go_backwards, self.stateful, self.unroll = go_backwards, stateful, unroll
+        self.reverse_every_layer = bool(reverse_every_layer)
         self.zero_output_for_mask = zero_output_for_mask
         self.engine = engines.check_name(engine)
         for name, module in _OBJECTS.items():
             setattr(self, name, module.get(given[name]))
         for name, value in particular.items():
-            setattr(self, name, value)
+            setattr(self, name, activations.get(value) if name in _ACTIVATIONS else value)
         self._check_combination()
         drops = dropout or input_dropout or recurrent_dropout
         self.seed_generator = keras.random.SeedGenerator(seed) if drops else None
@@ -143,7 +151,7 @@ class PackedRNN(HasEngine, SaveableLayer):
     @property
     def mode(self) -> str:
         """cuDNN's name for this kind of layer."""
-        relu = activations.get(self.activation) is keras.activations.relu
+        relu = self.activation is keras.activations.relu
         return self.op_name if self.op_name != "rnn" else "rnn_relu" if relu else "rnn_tanh"
 
     @property
@@ -218,6 +226,11 @@ class PackedRNN(HasEngine, SaveableLayer):
         arguments.check_shape(
             "sequences", x.shape, (batch, None, self._input_shape[-1]), "(batch, time, features)"
         )
+        if self._input_shape[1] is None and backend.unrolls_loops():
+            raise ValueError(
+                f"Layer {self.name!r} was built for sequences of any length, but this export would "
+                "record one length only. Give the model an `Input` with a fixed number of steps."
+            )
         if mask is None and initial_state is not None:  # Keras fills it in only for a lone tensor.
             mask = internals.mask_of(sequences)
         mask = None if mask is None else keras.tree.flatten(mask)[0]
@@ -268,12 +281,20 @@ class PackedRNN(HasEngine, SaveableLayer):
         return [mask] + [None] * self._state_count() if self.return_state else mask
 
     def get_config(self) -> dict[str, Any]:
-        config = {name: getattr(self, name) for name in (*_OURS, "input_dropout", "seed")}
+        config = {name: getattr(self, name) for name in _OURS}
+        config |= {name: keras.activations.serialize(f) for name, f in self._activations().items()}
         return {**super().get_config(), **self._stock_arguments(), **config}
 
     @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Any:
+        if "reverse_every_layer" not in config:
+            config = _from_release_0_2(config)
+        return super().from_config(config)
+
+    @classmethod
     def config_from_stock(cls, layer: keras.Layer) -> dict[str, Any]:
-        return stock_rnn.packed_config(layer, cls.stock_class, (*_OBJECTS, *cls.particular))
+        particular = [name for name in cls.particular if name not in _ACTIVATIONS]
+        return stock_rnn.packed_config(layer, cls.stock_class, (*_OBJECTS, *particular))
 
     @classmethod
     def from_stock(cls, layer: keras.Layer) -> Any:
@@ -359,7 +380,16 @@ class PackedRNN(HasEngine, SaveableLayer):
         layer = self.stock_class.from_config(
             config | {"units": self.units, "return_state": return_state}
         )
-        return keras.layers.Bidirectional(layer, **common) if self.bidirectional else layer
+        if self.bidirectional:
+            layer = keras.layers.Bidirectional(layer, **common)
+        # A function of the user's would not survive a config, so these are set afterwards.
+        for part in stock_rnn.directions(layer):
+            for argument, function in self._activations().items():
+                setattr(part.cell, argument, function)
+        return layer
+
+    def _activations(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in _ACTIVATIONS if hasattr(self, name)}
 
     def _stock_arguments(self) -> dict[str, Any]:
         """As a config, so that each level draws its own initial values."""
@@ -371,9 +401,8 @@ class PackedRNN(HasEngine, SaveableLayer):
             "unroll",
             "zero_output_for_mask",
         )
-        config = {name: getattr(self, name) for name in ("activation", *plain, *self.particular)}
-        for name in config.keys() & {"activation", "recurrent_activation"}:
-            config[name] = keras.activations.serialize(activations.get(config[name]))
+        particular = [name for name in self.particular if name not in _ACTIVATIONS]
+        config = {name: getattr(self, name) for name in (*plain, *particular)}
         return config | {
             name: module.serialize(getattr(self, name)) for name, module in _OBJECTS.items()
         }
@@ -385,11 +414,17 @@ class PackedRNN(HasEngine, SaveableLayer):
             )
         if self.go_backwards and self.bidirectional:
             raise ValueError("A bidirectional layer reads both ways. Leave `go_backwards` off.")
+        if self.go_backwards and self.num_layers > 1 and not self.reverse_every_layer:
+            raise ValueError(
+                "With `go_backwards`, and so inside `Bidirectional`, each layer of a stack would "
+                "reverse time again. To read both ways, pass `bidirectional=True`. To read "
+                "backwards, reverse the input. If every layer is to reverse time, pass "
+                "`reverse_every_layer=True`."
+            )
         if self.dropout and self.num_layers == 1:
-            warnings.warn(
-                "`dropout` applies between layers, so with `num_layers=1` it does nothing. "
-                "The stock layer's `dropout` is `input_dropout` here.",
-                stacklevel=3,
+            raise ValueError(
+                "`dropout` applies between layers, so with `num_layers=1` it would drop nothing. "
+                f"Pass `input_dropout={self.dropout}`, which is the stock layer's `dropout`."
             )
 
     def _cells(self, layer: int) -> list[str]:
@@ -420,6 +455,13 @@ class PackedRNN(HasEngine, SaveableLayer):
             expected = (x.shape[0], self.units)
             arguments.check_shape("initial_state", state.shape, expected, "(batch, units), each")
         return states
+
+
+def _from_release_0_2(config: dict[str, Any]) -> dict[str, Any]:
+    """It saved two combinations that are now refused. They open, and compute what they did."""
+    if config.get("num_layers", 1) == 1:
+        return {**config, "dropout": 0.0}
+    return {**config, "reverse_every_layer": bool(config.get("go_backwards"))}
 
 
 @saved_as("LSTM")

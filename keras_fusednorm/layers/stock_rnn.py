@@ -37,18 +37,29 @@ class Shell:
         mask: Tensor | None,
         training: bool | None,
     ) -> Sequence[Tensor]:
-        internals.set_untracked(self._layer, return_sequences=settings["return_sequences"])
-        for part, tensors in zip(self.parts, weights):
+        # The weights go to copies, since other threads may be calling this layer too.
+        parts = []
+        for original, tensors in zip(self.parts, weights):
+            part, cell = internals.alias_of(original), internals.alias_of(original.cell)
             lent = (None if t is None else as_tensor(t, part.compute_dtype) for t in tensors)
-            internals.set_untracked(part, **{k: v for k, v in settings.items() if k != "dropout"})
+            internals.set_untracked(cell, dropout=settings["dropout"], **dict(zip(ROLES, lent)))
             internals.set_untracked(
-                part.cell, dropout=settings["dropout"], **dict(zip(ROLES, lent))
+                part,
+                cell=cell,
+                return_sequences=settings["return_sequences"],
+                zero_output_for_mask=settings["zero_output_for_mask"],
             )
-        try:
-            return self._layer.call(x, initial_state=states, mask=mask, training=training)
-        finally:
-            for part in self.parts:
-                internals.set_untracked(part.cell, **dict.fromkeys(ROLES))
+            parts.append(part)
+        layer = parts[0]
+        if len(parts) == 2:
+            layer = internals.alias_of(self._layer)
+            internals.set_untracked(
+                layer,
+                forward_layer=parts[0],
+                backward_layer=parts[1],
+                return_sequences=settings["return_sequences"],
+            )
+        return layer.call(x, initial_state=states, mask=mask, training=training)
 
 
 def directions(layer: keras.Layer) -> list[keras.Layer]:
@@ -130,6 +141,7 @@ def packed_config(stock: keras.Layer, stock_class: type, names: Iterable[str]) -
     return found[0] | {
         "num_layers": len(rates) - 1,
         "bidirectional": bidirectional,
+        "reverse_every_layer": found[0]["go_backwards"] and len(between) > 0,
         "return_sequences": stack[-1].return_sequences,
         "return_state": stack[-1].return_state,
         "input_dropout": sum(first),
@@ -142,10 +154,8 @@ def _arguments(
     layer: keras.Layer, cell: keras.Layer, both: bool, names: Iterable[str]
 ) -> dict[str, Any]:
     config = {"use_cudnn": getattr(layer, "use_cudnn", "auto"), **cell.get_config()}
-    found = {
-        name: config[name]
-        for name in ("units", "activation", "use_bias", "recurrent_dropout", *names)
-    }
+    found = {name: config[name] for name in ("units", "use_bias", "recurrent_dropout", *names)}
+    found |= {name: getattr(cell, name) for name in config if name.endswith("activation")}
     return found | {
         "stateful": layer.stateful,
         "unroll": layer.unroll,

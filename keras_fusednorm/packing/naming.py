@@ -36,6 +36,11 @@ class StockNamed:
         if "_alias_of" not in vars(cls) and not cls.__module__.startswith(f"{PACKAGE}."):
             keras.saving.register_keras_serializable()(cls)
 
+    def __reduce__(self) -> Any:
+        """Keras binds its loader to the layer's class, and pickle cannot name an alias."""
+        loader, arguments = super().__reduce__()[:2]
+        return getattr(keras.Layer, loader.__name__), arguments  # type: ignore[union-attr]
+
     def _go_by(self, stock_name: str) -> None:
         cls = type(self)
         if cls.__name__ != stock_name:

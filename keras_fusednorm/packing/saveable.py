@@ -14,10 +14,11 @@ from keras_fusednorm.ops.arguments import as_tensor
 from keras_fusednorm.packing.layout import Field, Layout
 from keras_fusednorm.packing.naming import StockNamed
 from keras_fusednorm.packing.penalties import BufferConstraint, BufferRegularizer
+from keras_fusednorm.packing.restores import GuardsRestores
 from keras_fusednorm.packing.twin import StandIn, named_weights
 
 
-class SaveableLayer(StockNamed, keras.Layer):
+class SaveableLayer(StockNamed, GuardsRestores, keras.Layer):
     """A layer that trains one flat variable, `buffer`, and whose files are a stock layer's.
 
     A subclass implements:
@@ -31,7 +32,12 @@ class SaveableLayer(StockNamed, keras.Layer):
     an ordinary variable of this layer.
 
     Args:
-        **kwargs: Those of `keras.Layer`.
+        activity_regularizer: As for any Keras layer.
+        trainable: Whether the buffer trains.
+        dtype: The dtype policy, which the twin gets too.
+        autocast: Whether inputs are cast to the compute dtype.
+        name: The layer's name.
+        **kwargs: Handed on to the next base class.
     """
 
     buffer: keras.Variable
@@ -39,6 +45,25 @@ class SaveableLayer(StockNamed, keras.Layer):
     _own_part: Callable[[], StandIn]  # A function, so that Keras does not save it as a sublayer.
     _twin_edges: tuple[str, ...] = ()  # What a `tf.train.Checkpoint` sees of the twin.
     _why_no_checkpoint: str | None = None
+
+    def __init__(
+        self,
+        *,
+        activity_regularizer: Any = None,
+        trainable: bool = True,
+        dtype: Any = None,
+        autocast: bool = True,
+        name: str | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(
+            activity_regularizer=activity_regularizer,
+            trainable=trainable,
+            dtype=dtype,
+            autocast=autocast,
+            name=name,
+            **kwargs,
+        )
 
     def stock_twin(self) -> keras.Layer:
         """Says what this layer stands in for.

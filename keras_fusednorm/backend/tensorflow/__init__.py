@@ -2,10 +2,10 @@
 
 import collections
 import contextlib
-import functools
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from types import FrameType
 from typing import Any
 
 import keras
@@ -14,7 +14,7 @@ import tensorflow as tf
 from keras_fusednorm._private import private
 from keras_fusednorm.backend import cpus, library
 from keras_fusednorm.backend.base import Backend, Function, Rule, Site, Spec, Tensor, Tensors
-from keras_fusednorm.backend.tensorflow import autodiff, tracing, vendor
+from keras_fusednorm.backend.tensorflow import autodiff, checkpoints, restores, tracing, vendor
 
 # XLA compiles once per shape and frees nothing. Past this many shapes for one pass, eager calls run
 # its formulas uncompiled, so that memory stays bounded.
@@ -189,19 +189,15 @@ class TensorFlow(Backend):
         return strategy.scope() if strategy else contextlib.nullcontext()
 
     def show_twin(self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]) -> None:
-        _checkpoints().show_twin(layer, twin, weights)
+        checkpoints.show_twin(layer, twin, weights)
+
+    def guard_restore(self, caller: FrameType) -> None:
+        restores.guard(caller)
 
     def checkpoint_beside(self, variable: keras.Variable, name: str, other: keras.Variable) -> None:
-        _checkpoints().track(variable, name, other)
+        checkpoints.track(variable, name, other)
 
 
 def _parameter_shapes(inputs: Tensors) -> tuple[Any, ...]:
     """So that layers of different widths do not use up each other's allowance of shapes."""
     return tuple(tensor.shape[0] for tensor in inputs.values() if tensor.shape.rank == 1)
-
-
-@functools.cache
-def _checkpoints() -> Any:
-    from keras_fusednorm.backend.tensorflow import checkpoints
-
-    return checkpoints

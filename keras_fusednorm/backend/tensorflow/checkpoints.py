@@ -2,7 +2,6 @@
 
 import functools
 import sys
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ import tensorflow as tf
 
 from keras_fusednorm._private import private
 from keras_fusednorm.backend.base import Tensor
-from keras_fusednorm.errors import OptimizerStateWarning
+from keras_fusednorm.backend.tensorflow import restores
 
 _FEATURE = "A packed layer's checkpoint"
 Trackable: Any = private("tensorflow", "__internal__.tracking.Trackable", _FEATURE)
@@ -38,27 +37,17 @@ def show_twin(layer: Any, twin: keras.Layer, weights: Mapping[str, keras.Variabl
             value = tf.ensure_shape(value, layer._shapes[name])
         layer._assign_some({name: value})
 
-    def warn_of_stock_slots() -> None:
-        warnings.warn(
-            f"This checkpoint holds optimizer state for the stock twin of {layer.name!r}, which "
-            "`restore` cannot carry over. `keras_fusednorm.load_weights` can.",
-            OptimizerStateWarning,
-            stacklevel=1,
-        )
-
-    fields = layer.buffer.buffer_layout.fields
-    first = fields[0].name if len(fields) > 1 else None  # One warning for the layer.
     views = {
         id(weight): WeightView(
             functools.partial(layer._read_one, name),
             functools.partial(write, name),
-            warn_of_stock_slots if name == first else None,
+            in_buffer=name in layer.buffer.buffer_layout.shapes,
         )
         for name, weight in weights.items()
     }
     edges = _mirror_object_graph(twin, views)
     layer._twin_edges = tuple(edges)
-    _guard_buffer(layer)
+    _let_buffer_be_copied(layer.buffer)
     for name, child in edges.items():
         track(layer, name, child)
 
@@ -67,28 +56,13 @@ class WeightView(Trackable or object):  # type: ignore[misc]
     """Looks like a variable to `tf.train.Checkpoint`, but keeps no value of its own."""
 
     def __init__(
-        self,
-        read: Callable[[], Tensor],
-        write: Callable[[Tensor], None],
-        if_trained_apart: Callable[[], None] | None = None,
+        self, read: Callable[[], Tensor], write: Callable[[Tensor], None], in_buffer: bool
     ) -> None:
-        self._read, self._write, self._if_trained_apart = read, write, if_trained_apart
+        self._read, self._write, self.in_buffer = read, write, in_buffer
 
     def _checkpoint_adapter(self, path: str) -> None:
-        """Notices a restore from a file whose optimizer has slots for this weight on its own.
-
-        Those slots fit no buffer, and an optimizer that is built after the restore would drop them
-        without a word. Only the caller knows which node of the file is being restored.
-        """
-        position = sys._getframe(1).f_locals.get("checkpoint_position")
-        if position is None or self._if_trained_apart is None:
-            return
-        nodes = position.checkpoint.object_graph_proto.nodes
-        lists = (
-            c.node_id for n in nodes for c in n.children if c.local_name == "_trainable_variables"
-        )
-        if any(c.node_id == position.proto_id for i in lists for c in nodes[i].children):
-            self._if_trained_apart()
+        """A restore that came before the layer was built goes on from here."""
+        restores.guard(sys._getframe(1))
 
     def _serialize_to_tensors(self) -> dict[str, Tensor]:
         return {_VALUE: self._read()}
@@ -110,22 +84,11 @@ def _snapshot(key: Any, value: Tensor, object_map: dict[Any, Any]) -> None:
             object_map[key] = ResourceVariable(value, trainable=False)
 
 
-def _guard_buffer(layer: Any) -> None:
-    """An optimizer links a checkpoint to the buffer itself. This vets what comes that way."""
-    buffer = layer.buffer
-
-    def write(value: Tensor) -> None:
-        if not value.shape.is_compatible_with(buffer.shape):
-            raise NotImplementedError(
-                f"The optimizer in this checkpoint trained a weight of shape {value.shape}, where "
-                f"layer {layer.name!r} has a buffer of shape {tuple(buffer.shape)}. To carry "
-                "state between stock and packed layers, use `keras_fusednorm.load_weights`."
-            )
-        buffer.assign(value)
-
-    view = WeightView(lambda: tf.convert_to_tensor(buffer.value), write)
-    buffer._restore_from_tensors = view._restore_from_tensors
-    buffer._copy_trackable_to_cpu = lambda object_map: _snapshot(buffer, view._read(), object_map)
+def _let_buffer_be_copied(buffer: keras.Variable) -> None:
+    """An optimizer links a checkpoint to the buffer itself, and so an asynchronous save too."""
+    buffer._copy_trackable_to_cpu = lambda object_map: _snapshot(
+        buffer, tf.convert_to_tensor(buffer.value), object_map
+    )
 
 
 def track(parent: Any, name: str, child: Any) -> None:
