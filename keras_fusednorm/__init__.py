@@ -1,41 +1,37 @@
 """Fused normalization layers for Keras 3, with checkpoints that interchange with the stock ones."""
 
-from keras_fusednorm.cli import started_as_command as _started_as_command
+from keras_fusednorm import cudnn, engines, ops, testing
+from keras_fusednorm.engines.override import kernels
+from keras_fusednorm.errors import (
+    CheckpointError,
+    EngineUnavailableError,
+    LoadWarning,
+    OptimizerStateWarning,
+    SlowEngineWarning,
+)
+from keras_fusednorm.gradient_normalization import GradientNormalization, normalize_gradients
+from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
+from keras_fusednorm.layers.group_normalization import FusedGroupNormalization
+from keras_fusednorm.layers.layer_normalization import (
+    FusedLayerNormalization,
+    FusedRMSNormalization,
+)
+from keras_fusednorm.layers.local_response_normalization import LocalResponseNormalization
+from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormalization
+from keras_fusednorm.layers.packed_rnn import PackedGRU, PackedLSTM, PackedSimpleRNN
+from keras_fusednorm.packing.layout import Field
+from keras_fusednorm.packing.saveable import SaveableLayer
+from keras_fusednorm.rewrites.accelerate import accelerate
+from keras_fusednorm.rewrites.declared import declare_rms_norm
+from keras_fusednorm.rewrites.explain import explain
+from keras_fusednorm.rewrites.fold import fold
+from keras_fusednorm.rewrites.fuse import fuse
+from keras_fusednorm.rewrites.unfuse import unfuse
+from keras_fusednorm.weights.load import LoadReport, load_weights
+from keras_fusednorm.weights.load_model import load_model
+from keras_fusednorm.weights.state_dict import to_state_dict
 
-# Importing the layers registers them with Keras. The command line waits until it needs them.
-if not _started_as_command():
-    from keras_fusednorm import cudnn, engines, ops, testing
-    from keras_fusednorm.engines.override import kernels
-    from keras_fusednorm.errors import (
-        CheckpointError,
-        EngineUnavailableError,
-        LoadWarning,
-        OptimizerStateWarning,
-        SlowEngineWarning,
-    )
-    from keras_fusednorm.gradient_normalization import GradientNormalization, normalize_gradients
-    from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
-    from keras_fusednorm.layers.group_normalization import FusedGroupNormalization
-    from keras_fusednorm.layers.layer_normalization import (
-        FusedLayerNormalization,
-        FusedRMSNormalization,
-    )
-    from keras_fusednorm.layers.local_response_normalization import LocalResponseNormalization
-    from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormalization
-    from keras_fusednorm.layers.packed_rnn import PackedGRU, PackedLSTM, PackedSimpleRNN
-    from keras_fusednorm.packing.layout import Field
-    from keras_fusednorm.packing.saveable import SaveableLayer
-    from keras_fusednorm.rewrites.accelerate import accelerate
-    from keras_fusednorm.rewrites.declared import declare_rms_norm
-    from keras_fusednorm.rewrites.explain import explain
-    from keras_fusednorm.rewrites.fold import fold
-    from keras_fusednorm.rewrites.fuse import fuse
-    from keras_fusednorm.rewrites.unfuse import unfuse
-    from keras_fusednorm.weights.load import LoadReport, load_weights
-    from keras_fusednorm.weights.load_model import load_model
-    from keras_fusednorm.weights.state_dict import to_state_dict
-
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "CheckpointError",

@@ -1,6 +1,6 @@
 import sys
 
-from keras_fusednorm.cli.main import main
+from keras_fusednorm_launcher import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -15,7 +15,7 @@ SOURCE = Path(kf.__file__).parent
 PARTS = [
     "__main__", "cli", "weights", "rewrites", "cudnn", "testing", "gradient_normalization",
     "layers", "packing", "ops", "engines", "backend", "_keras_internals", "_private", "errors",
-    "files", "tables",
+    "files", "printing",
 ]  # fmt: skip
 MODULES = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "__init__.py"]
 PUBLIC = {

@@ -9,9 +9,9 @@ import keras
 
 from keras_fusednorm.cli import terminal, writers
 from keras_fusednorm.errors import CheckpointError, LoadWarning, OptimizerStateWarning
+from keras_fusednorm.printing import printable
 from keras_fusednorm.rewrites.graph import walk
 from keras_fusednorm.rewrites.unfuse import to_stock, unfuse
-from keras_fusednorm.tables import printable
 from keras_fusednorm.weights import matching, readers
 from keras_fusednorm.weights.contents import Contents, SavedLayer
 from keras_fusednorm.weights.load import LoadReport, load_weights

@@ -11,9 +11,9 @@ import numpy as np
 from keras import layers
 
 from keras_fusednorm.cli import idx, terminal
+from keras_fusednorm.printing import table
 from keras_fusednorm.rewrites.accelerate import accelerate
 from keras_fusednorm.rewrites.explain import explain
-from keras_fusednorm.tables import table
 
 BATCH_SIZE = 50
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from keras_fusednorm.tables import table
+from keras_fusednorm.printing import table
 from keras_fusednorm.weights import readers
 from keras_fusednorm.weights.contents import SavedLayer
 

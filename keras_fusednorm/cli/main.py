@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from keras_fusednorm.cli import terminal
 from keras_fusednorm.cli.arguments import parser
 from keras_fusednorm.errors import EngineUnavailableError
-from keras_fusednorm.tables import printable
+from keras_fusednorm.printing import printable
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -21,15 +21,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             importlib.import_module(f"keras_fusednorm.cli.{module}").run(arguments)
     except BrokenPipeError:  # Piped into `head`, say.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    except ModuleNotFoundError as error:
-        cure = "Install it, or set KERAS_BACKEND to a back end that is installed"
-        print(f"error: {error}. {cure}.", file=sys.stderr)
-        return 1
     except (OSError, ValueError, NotImplementedError, EngineUnavailableError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 1
-    except KeyboardInterrupt:
-        return 130
     finally:
         signal.signal(signal.SIGTERM, previous)
     return 0

@@ -1,8 +1,6 @@
 """What the commands show on standard error."""
 
 import contextlib
-import logging
-import os
 import sys
 import warnings
 from collections.abc import Iterator
@@ -10,21 +8,13 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
-from keras_fusednorm.tables import printable
+from keras_fusednorm.printing import printable
 
 
 @contextlib.contextmanager
 def own_words_only() -> Iterator[None]:
-    """Drops the frameworks' logs. TensorFlow writes some before any setting can stop it."""
-    with contextlib.ExitStack() as stack:
-        shown = stack.enter_context(open(os.dup(2), "w", buffering=1, errors="backslashreplace"))
-        if sys.stderr is sys.__stderr__:
-            stack.enter_context(contextlib.redirect_stderr(shown))
-        stack.callback(os.dup2, shown.fileno(), 2)
-        os.dup2(stack.enter_context(open(os.devnull, "w")).fileno(), 2)
-        stack.callback(logging.disable, logging.NOTSET)
-        logging.disable(logging.ERROR)
-        stack.enter_context(warnings.catch_warnings())
+    """Shows this package's warnings, each on one line, and no others."""
+    with warnings.catch_warnings():
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         yield
 

@@ -16,11 +16,11 @@ from keras_fusednorm.layers.common import HasEngine
 from keras_fusednorm.layers.packed_rnn import PackedRNN
 from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.activations import Activation
+from keras_fusednorm.printing import printable, table
 from keras_fusednorm.rewrites import fuse, hooks, kinds, matcher
 from keras_fusednorm.rewrites.graph import Step, check_model
 from keras_fusednorm.rewrites.matcher import Chain, ConvolutionChain, NormChain
 from keras_fusednorm.rewrites.survey import Survey
-from keras_fusednorm.tables import printable, table
 
 _WORDS = {
     "lstm": "LSTM",

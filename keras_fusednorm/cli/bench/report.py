@@ -4,7 +4,7 @@ import statistics
 from typing import Any
 
 from keras_fusednorm.cli.bench.suites import NOT_RIVALS, STANDALONE
-from keras_fusednorm.tables import table
+from keras_fusednorm.printing import table
 
 Rows = list[dict[str, Any]]
 
