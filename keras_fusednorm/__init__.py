@@ -27,9 +27,10 @@ from keras_fusednorm.rewrites.explain import explain
 from keras_fusednorm.rewrites.fold import fold
 from keras_fusednorm.rewrites.fuse import fuse
 from keras_fusednorm.rewrites.unfuse import unfuse
-from keras_fusednorm.weights.load import LoadReport, load_weights
+from keras_fusednorm.weights.load import load_weights
 from keras_fusednorm.weights.load_model import load_model
-from keras_fusednorm.weights.state_dict import to_state_dict
+from keras_fusednorm.weights.pytorch.export import to_state_dict
+from keras_fusednorm.weights.report import LoadReport
 
 __version__ = "0.3.0"
 

@@ -56,6 +56,15 @@ def attribute_names(layer: keras.Layer) -> dict[int, str]:
     return names
 
 
+def build_shapes(layer: keras.Layer) -> dict[str, Any]:
+    return dict(layer._build_shapes_dict or {})
+
+
+def could_train(layer: keras.Layer) -> list[keras.Variable]:
+    """A layer's own weights that train unless they are frozen."""
+    return list(layer._trainable_variables)
+
+
 def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
@@ -90,6 +99,17 @@ def outside_scopes() -> Iterator[None]:
     finally:
         for name, scope in scopes.items():
             _set_global(name, scope)
+
+
+@contextlib.contextmanager
+def unborn_variables() -> Iterator[list[keras.Variable]]:
+    """Inside a `StatelessScope`: collects the variables that are made, so that none gets memory."""
+    waiting, made = _get_global("uninitialized_variables"), list[keras.Variable]()
+    _set_global("uninitialized_variables", made)
+    try:
+        yield made
+    finally:
+        _set_global("uninitialized_variables", waiting)
 
 
 class VariableView(keras.Variable):
@@ -199,15 +219,6 @@ def training_flag_of(node: Any, wrap: Any) -> Any:
 
     probe._call_context_args = {"training"}  # type: ignore[attr-defined]
     return wrap(probe)(**{k: v for k, v in node.arguments.kwargs.items() if k == "training"})
-
-
-def first_input(layer: keras.Layer) -> Any:
-    """The symbolic tensor that a layer was last called on, or None if it is in no graph."""
-    return layer._inbound_nodes[-1].input_tensors[0] if layer._inbound_nodes else None
-
-
-def maker_of(tensor: Any) -> Any:
-    return None if tensor is None else tensor._keras_history.operation
 
 
 def functional_of(model: keras.Sequential) -> keras.Model | None:

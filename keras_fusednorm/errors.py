@@ -8,14 +8,14 @@ class EngineUnavailableError(RuntimeError):
 
 
 class CheckpointError(ValueError):
-    """A file is unreadable, or does not fit the model. Nothing was changed."""
+    """A file is unreadable or does not fit the model, or there is a doubt. Nothing was changed."""
 
 
 class LoadWarning(UserWarning):
-    """Weights were loaded, but on a guess, or into a model that may compute something else."""
+    """The weights were loaded, but something else in the file was not."""
 
 
-class OptimizerStateWarning(UserWarning):
+class OptimizerStateWarning(LoadWarning):
     """A file holds optimizer state that could not be carried over."""
 
 

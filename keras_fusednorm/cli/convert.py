@@ -14,8 +14,9 @@ from keras_fusednorm.rewrites.graph import walk
 from keras_fusednorm.rewrites.unfuse import to_stock, unfuse
 from keras_fusednorm.weights import matching, readers
 from keras_fusednorm.weights.contents import Contents, SavedLayer
-from keras_fusednorm.weights.load import LoadReport, load_weights
+from keras_fusednorm.weights.load import load_weights
 from keras_fusednorm.weights.load_model import load_model, load_with_report
+from keras_fusednorm.weights.report import LoadReport
 
 _NEEDS_MODEL = "Build the model in Keras 3, save it, and pass it as --model FILE.keras."
 
@@ -74,7 +75,7 @@ def _our_parts(model: keras.Model) -> list[str]:
 def _model_in(arguments: argparse.Namespace) -> tuple[keras.Model, LoadReport | None]:
     """The model that a file determines by itself, and a report if it has its weights already."""
     with readers.open_contents(arguments.source) as contents:
-        if not contents.model_config or (arguments.scope and contents.keras_version < 3):
+        if not contents.model_config or (arguments.scope and contents.keras_version < (3,)):
             layers = matching.within(contents.layers, arguments.scope or "")
             if all(layer.cell() for layer in layers):
                 return _recurrent_stack(contents, layers, arguments), None

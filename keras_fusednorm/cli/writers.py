@@ -11,7 +11,7 @@ import keras
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import files
 from keras_fusednorm.weights.contents import listed
-from keras_fusednorm.weights.state_dict import to_state_dict
+from keras_fusednorm.weights.pytorch.export import to_state_dict
 
 _Writer = Callable[[keras.Model, Path], None]
 # Formats that are not written. A checkpoint under one of these names would only mislead.

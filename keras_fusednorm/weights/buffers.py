@@ -7,23 +7,21 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from keras_fusednorm.packing.layout import Layout
+from keras_fusednorm.packing.layout import Layout, batch_norm_fields
 from keras_fusednorm.weights import pairing
-from keras_fusednorm.weights.contents import SavedLayer, derive, grouped, without_numbers
+from keras_fusednorm.weights.contents import SavedLayer, derive, without_numbers
 from keras_fusednorm.weights.targets import Target, cudnn_layout
 
 
 def interpret(layers: list[SavedLayer], targets: list[Target]) -> Iterator[SavedLayer]:
     cells = [target for target in targets if target.recurrent]
-    by_size = grouped(targets, pairing.sizes)
+    fits = pairing.fits_any(targets)
     lacks_cells = bool(cells) and not any(layer.recurrent or layer.opaque for layer in layers)
-
-    def fits(layer: SavedLayer) -> bool:
-        return any(pairing.pair(target, layer) for target in by_size.get(pairing.sizes(layer), ()))
-
     for layer in layers:
         if layer.as_cell and not fits(layer) and fits(layer.as_cell):
             yield layer.as_cell
+        elif "buffer" in layer.weights and not fits(layer) and (norm := _packed_norm(layer)):
+            yield norm
         elif layer.opaque or (lacks_cells and layer.dialect != "pytorch" and not fits(layer)):
             rest = dict(layer.weights)
             for role, stored in layer.weights.items():
@@ -36,6 +34,24 @@ def interpret(layers: list[SavedLayer], targets: list[Target]) -> Iterator[Saved
                 yield dataclasses.replace(layer, weights=rest)
         else:
             yield layer
+
+
+def _packed_norm(layer: SavedLayer) -> SavedLayer | None:
+    """An `.h5` model, or an export, holds a packed batch norm's variables as they are."""
+    weights = dict(layer.weights)
+    buffer, mean = weights.pop("buffer"), weights.get("moving_mean")
+    roles = [
+        role
+        for role, setting in (("gamma", "scale"), ("beta", "center"))
+        if layer.settings.get(setting, True)
+    ]
+    if mean is None or buffer.shape != (len(roles) * math.prod(mean.shape),):
+        return None
+    layout = Layout(batch_norm_fields(math.prod(mean.shape), roles))
+    cut = {
+        role: derive(mean.shape, functools.partial(_cut, layout, role), buffer) for role in roles
+    }
+    return dataclasses.replace(layer, weights=cut | weights, conversion="cut from its buffer")
 
 
 def _open(layer: SavedLayer, role: str, cells: list[Target]) -> list[SavedLayer]:

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from keras_fusednorm.weights.wiring import Call
+
 Shape = tuple[int, ...]
 Names = tuple[str, ...]  # Of a layer and of those around it, outermost first.
 # What a layer's place among its neighbours in a file stands for: their order in the model, the
@@ -17,6 +19,7 @@ _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
 # Up to Keras 2 it was clip(x / 5 + 1 / 2, 0, 1). Keras 3 divides by 6.
 OLD_HARD_SIGMOID, HARD_SIGMOID_RATIO = "hard_sigmoid of Keras 2", 6 / 5
+_UPPER_CELL = re.compile(r"(^|/)(cells/(\w+_)?|cell-)[1-9]\d*$|multi_rnn_cell/cell_[1-9]")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Stored:
     keys: tuple[str, ...]
     shape: Shape
     read: Callable[[], np.ndarray]
+    is_float: bool = True
+    if_transposed: "Stored | None" = None  # What a transposed convolution takes in its place.
 
 
 def derive(shape: Shape, convert: Callable[..., Any], *sources: Stored) -> Stored:
@@ -58,12 +63,26 @@ class SavedLayer:
     # In these, the arrangement of a kernel depends on the kind of layer that takes it.
     dialect: Literal["", "pytorch", "keras1"] = ""
     flipped: bool = False  # Theano convolves, where the others correlate.
-    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # From the model's config.
+    is_old: bool = False  # Whether it is from before Keras 3.
+    kind: str = ""  # The name of its class, where the file shows it.
+    settings: dict[str, Any] = dataclasses.field(default_factory=dict)  # In Keras 3's words.
+    call: Call | None = None  # Where it stands in the config's graph.
+    position: int | None = None  # Among the config's layers.
+    was_trainable: bool | None = None  # By the config.
+    holder: str | None = None  # The scope around it, where `scope` is its own name.
+    projection: str = ""  # Which part of PyTorch's attention it is.
+    style: Any = None  # How that attention module spells its projections.
+    is_parameter: bool = False  # Whether it is one parameter of a larger module.
+    former_names: Names | None = None  # The file's own, where a function has renamed it.
+    transposed: bool = False  # Whether PyTorch's module keeps its matrix as (in, out).
+    guess: str = ""  # What had to be assumed to read it.
     problem: str = ""  # Why no layer can take it.
 
     def __post_init__(self) -> None:
         if (cell := self.cell()) and cell.kind == "GRU" and len(self.weights) == 3:
             self.settings["reset_after"] = len([*self.weights.values()][2].shape) == 2
+        if self.recurrent and _UPPER_CELL.search(self.path):
+            self.settings["reverses"] = False  # It reads its steps as the cell below gives them.
 
     @property
     def name(self) -> str:
@@ -106,8 +125,26 @@ class Contents:
     optimizers: list[SavedOptimizer] = dataclasses.field(default_factory=list)
     has_old_optimizer: bool = False  # From TensorFlow 1 or Keras 2, whose state does not carry.
     model_config: Any = None  # As JSON gave it.
-    keras_version: int = 0  # The major one, where an HDF5 file shows it.
-    notes: list[str] = dataclasses.field(default_factory=list)  # What had to be assumed.
+    keras_version: tuple[int, ...] = ()  # Where the file shows it.
+    is_tf_keras: bool = False  # TensorFlow's Keras had the version numbers of the other one.
+    in_theano: bool = False
+    notes: list[str] = dataclasses.field(default_factory=list)  # For the report.
+    vocabularies: dict[str, bytes] = dataclasses.field(default_factory=dict)  # By a layer's path.
+
+    @property
+    def is_by_position(self) -> bool:
+        """Whether each layer saved its own weights, under numbers."""
+        return self.format in ("keras3-h5", "keras2-archive")
+
+    @property
+    def has_early_semantics(self) -> bool:
+        """Whether it is from the Keras that ran on TensorFlow 1's own functions.
+
+        There, a bidirectional layer repeated its last output at a masked step, where Keras 3 gives
+        zeros, and bilinear upsampling had no half-pixel centres.
+        """
+        # TensorFlow's changed from 1.13 on, whose Keras was the first to call itself 2.2.4.
+        return (0,) < self.keras_version < ((2, 2, 4) if self.is_tf_keras else (2, 4))
 
 
 def describe(shapes: dict[str, Shape], backward: bool = False) -> str:
@@ -131,6 +168,11 @@ def split(name: str) -> Names:
     return tuple(filter(None, re.split(r"[./]", name)))
 
 
+def joined(*names: str) -> str:
+    """The one spelling of `a.b`, `a/b` and `a_b`."""
+    return "_".join(part for name in names for part in split(name))
+
+
 def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
     groups = collections.defaultdict(list)
     for item in items:
@@ -149,3 +191,7 @@ def parent(path: str) -> str:
 
 def leaf(path: str) -> str:
     return path.rpartition("/")[2]
+
+
+def version_of(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"[0-9]+", text)[:3]))

@@ -3,55 +3,79 @@
 import collections
 import dataclasses
 import itertools
-from collections.abc import Container, Iterable, Iterator, Sequence
+import re
+from collections.abc import Container, Iterable, Iterator
 from typing import TypeVar
 
-from keras_fusednorm.errors import CheckpointError
-from keras_fusednorm.weights.contents import (
-    Names,
-    SavedLayer,
-    grouped,
-    listed,
-    natural_order,
-    split,
-    without_numbers,
-)
-from keras_fusednorm.weights.targets import Target, is_automatic
+import keras
 
-Choice = tuple[Target, SavedLayer, str]  # The last is why it is a guess, if it is one.
+from keras_fusednorm.weights.contents import Contents, Names, SavedLayer, split
+from keras_fusednorm.weights.ordering import Choice, Orderer, nothing_tells, numbered
+from keras_fusednorm.weights.targets import Target, automatic_names, is_automatic
+from keras_fusednorm.weights.wiring import Wiring
+
 _Layer = TypeVar("_Layer", Target, SavedLayer)
-
-_CURE = "Name the model's layers as the file does, or pass `names` or `scope`."
 
 
 @dataclasses.dataclass(frozen=True)
 class Chooser:
-    automatic: frozenset[str]  # Names that say nothing, with or without a number.
+    orderer: Orderer
+    automatic: frozenset[str] = frozenset()  # Names that say nothing, with or without a number.
     shared: frozenset[str] = frozenset()  # The other names that both the model and the file have.
+    roots: frozenset[Names] = frozenset()  # The parts of the model that stand for the whole file.
     partial: bool = False  # Whether a layer may go without.
 
+    @classmethod
+    def of(cls, model: keras.Layer, wiring: Wiring, contents: Contents, partial: bool) -> "Chooser":
+        automatic = automatic_names(model)
+        parts = {part for layer in contents.layers for part in (*split(layer.path), *layer.names)}
+        kinds = {layer.kind for layer in contents.layers} | {call.kind for call in wiring.calls}
+        orderer = Orderer(
+            in_a_row=lambda targets: wiring.in_a_row([target.lineage for target in targets]),
+            # TensorFlow 1 leaves the first of a name without a number, but for a stack's cells.
+            counted=automatic | parts | {"cell"},
+            may_shift=any(re.match("(?i)fused|packed", word) for word in parts | kinds),
+        )
+        if contents.format == "pytorch":
+            # PyTorch makes up no names: a module `dense` is called so on purpose, unless it came
+            # from Keras along with a `dense_1`.
+            stems = (part.rpartition("_") for part in parts)
+            automatic &= {stem for stem, _, number in stems if number.isdigit()}
+        return cls(orderer, automatic, partial=partial)
+
     def between(self, targets: list[Target], layers: list[SavedLayer]) -> "Chooser":
-        ours = {key for target in targets for chain in self._chains(target) for key in _keys(chain)}
-        theirs = {key for layer in layers for chain in self._chains(layer) for key in _keys(chain)}
-        return dataclasses.replace(self, shared=frozenset(ours & theirs))
+        ours = [chain for target in targets for chain in self._chains(target)]
+        theirs = [chain for layer in layers for chain in self._chains(layer)]
+        ends = collections.Counter(key for chain in theirs for key in _keys(chain))
+        unique = {key for key in map("_".join, theirs) if ends[key] == 1}
+        return dataclasses.replace(
+            self,
+            shared=frozenset(key for chain in ours for key in _keys(chain) if key in ends),
+            roots=frozenset(
+                chain[:start]
+                for chain in ours
+                for start in range(len(chain))
+                if "_".join(chain[start:]) in unique
+            ),
+        )
 
     def choose(self, targets: list[Target], layers: list[SavedLayer]) -> list[Choice]:
         """Each of these targets fits each of these layers."""
         named = list(self._by_name(targets, layers))
         taken = {each for choice in named for each in choice[:2]}
-        if len(named) < len(targets) == len(layers) and named and _numbered(targets, layers):
+        if len(named) < len(targets) == len(layers) and named and numbered(targets, layers):
             # Such as conv0, conv1 and conv1, conv2: one of the two counts from 1.
-            in_order = _by_order(targets, layers)
+            in_order = self.orderer.pair(targets, layers)
             if not {choice[:2] for choice in named} <= {choice[:2] for choice in in_order}:
                 return [(*choice[:2], "their order, against their names") for choice in in_order]
         ours, theirs = _without(targets, taken), _without(layers, taken)
         if self.partial and self.shared:  # Whoever renames a layer wants it left out.
             ours = [target for target in ours if not self._chains(target)]
             theirs = [layer for layer in theirs if not self._is_shared(layer)]
-        rest = _by_order(ours, theirs)
+        rest = self.orderer.pair(ours, theirs)
         if named and rest and _cross(named, rest, targets, layers):
             if any(self._chains(target) and self._chains(layer) for target, layer, _ in rest):
-                raise _nothing_tells(ours, theirs)
+                raise nothing_tells(ours, theirs)
             rest = [(*choice[:2], "their order, as names placed the others") for choice in rest]
         return named + [
             (
@@ -100,10 +124,13 @@ class Chooser:
                 ours, theirs = _without(wanted[key], taken), _without(index[key], taken)
                 if not ours or len(ours) != len(theirs) or (single and len(ours) > 1):
                     continue
-                if self.partial and dropped and len(ends[key]) > len(theirs):
+                is_rooted = index is whole and all(
+                    any(chain[:dropped] in self.roots for chain in chains[t]) for t in ours
+                )
+                if self.partial and dropped and len(ends[key]) > len(theirs) and not is_rooted:
                     continue  # The last of several blocks, which has another name here.
                 taken.update(ours, theirs)
-                yield from _by_order(ours, theirs)
+                yield from self.orderer.pair(ours, theirs)
 
 
 def _keys(chain: Names) -> list[str]:
@@ -114,48 +141,8 @@ def _keys(chain: Names) -> list[str]:
     ]
 
 
-def _by_order(targets: list[Target], layers: list[SavedLayer]) -> list[Choice]:
-    if not targets or not layers:
-        return []
-    if len(targets) == len(layers) == 1:
-        return [(targets[0], layers[0], "")]
-    guess = "their order, as their numbers differ" * (len(targets) != len(layers))
-    by_path = {layer.path: layer for layer in layers if layer.order == "model" and layer.series}
-    if all(target.h5_path in by_path for target in targets):  # As Keras would.
-        return [(target, by_path[target.h5_path or ""], guess) for target in targets]
-
-    if len({layer.series for layer in layers}) > 1 or (
-        len(layers) > len(targets) and len({layer.scope for layer in layers}) > 1
-    ):
-        raise _nothing_tells(targets, layers)
-    orders = {layer.order for layer in layers}
-    one_stack = layers[0].recurrent and len({(layer.scope, layer.names) for layer in layers}) == 1
-    if orders == {"model"} or one_stack:
-        pass
-    elif "trainable" in orders and not _numbered(layers):
-        targets = sorted(targets, key=lambda target: target.frozen)
-        guess = "their order in the file, which has frozen layers last"
-    elif "numbers" in orders or _numbered(layers):
-        targets = _by_number(targets) if _numbered(targets) else targets
-        layers = layers if "numbers" in orders else _by_number(layers)
-        guess = "the order of the numbers in their names"
-    else:
-        guess = "the order in which they were made"
-    return [(target, layer, guess) for target, layer in zip(targets, layers)]
-
-
-def _numbered(*sides: Sequence[Target] | Sequence[SavedLayer]) -> bool:
-    """Whether the names differ in nothing but their numbers."""
-    names = [each.names for side in sides for each in side]
-    return len(grouped(names, lambda chain: without_numbers(chain[-1]) if chain else "")) == 1
-
-
 def _without(layers: list[_Layer], taken: Container[object]) -> list[_Layer]:
     return [layer for layer in layers if layer not in taken]
-
-
-def _by_number(layers: list[_Layer]) -> list[_Layer]:
-    return sorted(layers, key=lambda layer: natural_order(layer.name))
 
 
 def _cross(
@@ -172,11 +159,3 @@ def _cross(
     fixed = {each for choice in named for each in choice[:2]}
     count = passed(targets) | passed(layers)
     return any(count[target] != count[layer] for target, layer, _ in rest)
-
-
-def _nothing_tells(targets: list[Target], layers: list[SavedLayer]) -> CheckpointError:
-    return CheckpointError(
-        f"Nothing tells which of the file's {listed(repr(layer.path) for layer in layers)} goes in "
-        f"{listed(repr(target.label) for target in targets)}: all have "
-        f"{targets[0].describe()}. {_CURE}"
-    )

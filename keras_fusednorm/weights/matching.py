@@ -1,9 +1,10 @@
 """Decides which of a file's layers fills which of a model's. It reads shapes, never values."""
 
 import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from keras_fusednorm.errors import CheckpointError
 from keras_fusednorm.weights import buffers, pairing
@@ -19,25 +20,48 @@ from keras_fusednorm.weights.contents import (
 )
 from keras_fusednorm.weights.lookalikes import Chooser
 from keras_fusednorm.weights.pairing import Pair
-from keras_fusednorm.weights.targets import Target, finder
+from keras_fusednorm.weights.targets import Finder, Target
 
-Renaming = Mapping[str, str | Sequence[str]]
+Renaming = Mapping[str, str | Sequence[str]] | Callable[[str], str | None]
+_Told = tuple[list[SavedLayer], list[Target]]  # Layers that `names` puts together.
 _SHOWN = 8
+
+
+class Matching(NamedTuple):
+    pairs: list[Pair]
+    spare: list[SavedLayer]  # The file's layers that are in no pair.
 
 
 def match(
     contents: Contents, targets: list[Target], scope: str | None, names: Renaming, chooser: Chooser
-) -> list[Pair]:
+) -> Matching:
     """Pairs the model with the whole file, or else with the one scope of it that fits."""
     layers = contents.layers if scope is None else within(contents.layers, scope)
-    given = list(_as_told(contents, layers, targets, names, chooser))
-    taken = {key for pair in given for stored in pair.sources.values() for key in stored.keys}
-    filled = {pair.target for pair in given}
-    layers = [s for s in layers if not any(w.keys[0] in taken for w in s.weights.values())]
-    rest = [target for target in targets if target not in filled]
-    pairs = given + _search(contents, layers, rest, chooser, given)
+    if isinstance(names, Mapping):
+        told = list(_by_mapping(layers, Finder(targets), names))
+    else:
+        layers, told = _by_function(layers, Finder(targets), names)
+    given, unused, taken = list[Pair](), list[SavedLayer](), set[Target | SavedLayer]()
+    for theirs, ours in told:
+        found = _as_told(contents, theirs, ours, chooser)
+        given += found.pairs
+        unused += found.spare
+        taken.update(theirs, (pair.target for pair in found.pairs))
+    rest = [target for target in targets if target not in taken]
+    found = _search(
+        contents, [layer for layer in layers if layer not in taken], rest, chooser, given
+    )
     places = {target: place for place, target in enumerate(targets)}
-    return sorted(pairs, key=lambda pair: places[pair.target])
+    return Matching(
+        sorted(given + found.pairs, key=lambda pair: places[pair.target]), unused + found.spare
+    )
+
+
+def family(layer: SavedLayer) -> tuple[Any, ...]:
+    """Equal for the layers that a deeper version of a model would have more of."""
+    ranks = [(role, len(stored.shape)) for role, stored in layer.weights.items()]
+    scope = without_numbers(layer.scope) if layer.dialect == "pytorch" else layer.scope
+    return scope, *(["recurrent"] if layer.recurrent else ranks)
 
 
 def within(layers: list[SavedLayer], scope: str) -> list[SavedLayer]:
@@ -51,16 +75,12 @@ def within(layers: list[SavedLayer], scope: str) -> list[SavedLayer]:
     return found
 
 
-def _as_told(
-    contents: Contents,
-    layers: list[SavedLayer],
-    targets: list[Target],
-    names: Renaming,
-    chooser: Chooser,
-) -> Iterator[Pair]:
-    """The pairs that `names` asks for. A layer's own entry comes before its model's."""
-    by_name, find = collections.defaultdict(list), finder(targets)
-    for layer in layers:
+def _by_mapping(
+    layers: list[SavedLayer], finder: Finder, names: Mapping[str, str | Sequence[str]]
+) -> Iterator[_Told]:
+    """A layer's own entry comes before its model's."""
+    by_name = collections.defaultdict(list)
+    for layer in layers if names else ():
         chain = split("/".join(layer.names))
         for key in {chain[start:end] for end in range(len(chain) + 1) for start in range(end)}:
             by_name[key].append(layer)
@@ -70,13 +90,71 @@ def _as_told(
         if not theirs:
             known = dict.fromkeys(repr("/".join(s.names) or s.path) for s in layers)
             raise CheckpointError(f"`names` has {name!r}, but the file has only {listed(known)}.")
-        ours = [target for found in find(names[name]) for target, _ in found if target not in taken]
+        ours = [t for hits in finder.require(names[name]) for t, _ in hits if t not in taken]
         theirs = [layer for layer in theirs if layer not in taken]
         taken.update(ours, theirs)
-        pairs, spare = _pair_up(theirs, ours, dataclasses.replace(chooser, partial=False))
-        if not chooser.partial:
-            _check_complete(contents, spare, ours, pairs)
-        yield from pairs
+        yield theirs, ours
+
+
+def _by_function(
+    layers: list[SavedLayer], finder: Finder, rename: Callable[[str], str | None]
+) -> tuple[list[SavedLayer], list[_Told]]:
+    """A new name that is a layer's says where it goes. Any other is matched as the file's would be."""
+
+    def ask(names: Sequence[str], separator: str) -> str:
+        old = separator.join(names)
+        if not isinstance(new := rename(old), str | None):
+            raise TypeError(f"`names` must return a name or None, but gave {new!r} for {old!r}.")
+        return old if new is None else new
+
+    def look_up(name: str) -> tuple[Target, ...]:
+        hits = finder.get(name)
+        return tuple(t for t, depth in hits if len(t.names) - depth <= bool(t.projection))
+
+    renamed, told = [], collections.defaultdict(list)
+    for layer in layers:
+        separator = "." if layer.dialect == "pytorch" else "/"
+        inner = layer.names[-1:] if layer.projection else ()
+        name = ask(
+            layer.names[: len(layer.names) - len(inner)] or split(layer.path) * (not layer.dialect),
+            separator,
+        )
+        ours = look_up(name)
+        if inner and not ours:  # The function may name each projection, and not their module.
+            ours = look_up(ask(split(layer.path), separator))
+        layer = dataclasses.replace(layer, names=(*split(name), *inner), former_names=layer.names)
+        renamed.append(layer)
+        told[ours].append(layer)
+    # Where several layers of each side have one name, the rest of their names may tell them apart.
+    return renamed, [
+        (theirs, list(ours)) for ours, theirs in told.items() if ours and _is_one_layer(ours)
+    ]
+
+
+def _is_one_layer(targets: Sequence[Target]) -> bool:
+    return (
+        len({target.names[: len(target.names) - bool(target.projection)] for target in targets})
+        == 1
+    )
+
+
+def _as_told(
+    contents: Contents, theirs: list[SavedLayer], ours: list[Target], chooser: Chooser
+) -> Matching:
+    if len(theirs) == len(ours) == 1 and theirs[0].projection != ours[0].projection:
+        names = split(theirs[0].path)
+        theirs = [
+            dataclasses.replace(
+                theirs[0], projection=ours[0].projection, style=None, former_names=names
+            )
+        ]
+    orderer = chooser.orderer
+    if all(target.recurrent for target in ours):  # A list gives the order of a stack.
+        orderer = dataclasses.replace(orderer, in_a_row=lambda _: True)
+    found = _pair_up(theirs, ours, dataclasses.replace(chooser, orderer=orderer, partial=False))
+    if not chooser.partial:
+        _check_complete(contents, found, ours)
+    return found
 
 
 def _search(
@@ -85,43 +163,47 @@ def _search(
     targets: list[Target],
     chooser: Chooser,
     given: list[Pair],
-) -> list[Pair]:
-    def complete(candidates: list[SavedLayer]) -> list[Pair]:
-        pairs, spare = _pair_up(candidates, targets, chooser)
-        _check_complete(contents, spare, targets, pairs, given)
-        return pairs
+) -> Matching:
+    def complete(candidates: list[SavedLayer]) -> Matching:
+        found = _pair_up(candidates, targets, chooser)
+        _check_complete(contents, found, targets)
+        return found
 
+    def is_deeper(found: Matching) -> bool:
+        families = {family(pair.saved) for pair in (*found.pairs, *given)}
+        return any(family(layer) in families for layer in found.spare)
+
+    whole, failure = None, None
     try:
-        return complete(layers)
+        whole = complete(layers)
     except CheckpointError as error:
         failure = error
+    if whole and not (targets and is_deeper(whole)):
+        return whole
 
-    fits: dict[tuple[str, ...], tuple[str, list[Pair]]] = {}
+    fits: dict[tuple[str, ...], tuple[str, Matching]] = {}
     by_path, others = _by_prefix(layers), sum(not target.recurrent for target in targets)
-    for scope in _scopes(layers) if targets else ():
-        try:
-            if len(inside := by_path.get(split(scope), [])) >= others:
-                pairs = complete(inside)
-                fits[tuple(pair.saved.path for pair in pairs)] = scope, pairs  # The narrowest wins.
-        except CheckpointError:
-            continue
+    for scope in _scopes(layers):
+        inside = by_path.get(split(scope), [])
+        with contextlib.suppress(CheckpointError):
+            if len(inside) >= others and not is_deeper(found := complete(inside)):
+                fits[tuple(p.saved.path for p in found.pairs)] = scope, found  # The narrowest wins.
     if len(fits) > 1:
         scopes = listed(repr(scope) for scope, _ in fits.values())
         raise CheckpointError(
             f"Several scopes fit the model equally: {scopes}. Pass one as `scope`."
         )
     if fits:
-        scope, pairs = next(iter(fits.values()))
-        return pairs
-    if chooser.partial and ((pairs := _pair_up(layers, targets, chooser)[0]) or given):
-        return pairs
+        return next(iter(fits.values()))[1]
+    if whole:
+        return whole
+    if chooser.partial and ((found := _pair_up(layers, targets, chooser)).pairs or given):
+        return found
+    assert failure is not None
     raise failure
 
 
-def _pair_up(
-    layers: list[SavedLayer], targets: list[Target], chooser: Chooser
-) -> tuple[list[Pair], list[SavedLayer]]:
-    """The pairs, and the file's layers that are in none."""
+def _pair_up(layers: list[SavedLayer], targets: list[Target], chooser: Chooser) -> Matching:
     layers = list(buffers.interpret(layers, targets))
     chooser, pairs, taken = chooser.between(targets, layers), [], set()
     by_size = grouped(layers, pairing.sizes)
@@ -136,46 +218,18 @@ def _pair_up(
             free = [
                 layer for layer in theirs if layer not in taken and pairing.kind(layer) in kinds
             ]
-            choices = chooser.choose(alike, free)
-            guessed = grouped(choices, lambda choice: choice[2])
-            words = {why: _guess(group, why) for why, group in guessed.items() if why}
-            for target, layer, why in choices:
+            for target, layer, why in chooser.choose(alike, free):
                 if pair := pairing.pair(target, layer):
-                    pair.guess = words.get(why, pair.guess)
+                    pair.paired_by = why
                     pairs.append(pair)
                     taken.add(layer)
-    return pairs, [layer for layer in layers if layer not in taken]
+    return Matching(pairs, [layer for layer in layers if layer not in taken])
 
 
-def _guess(choices: list[tuple[Target, SavedLayer, str]], why: str) -> str:
-    return f"{listed(f'{t.label} <- {s.path}' for t, s, _ in choices)}: paired by {why}."
-
-
-def _check_complete(
-    contents: Contents,
-    spare: list[SavedLayer],
-    targets: list[Target],
-    pairs: list[Pair],
-    given: Sequence[Pair] = (),
-) -> None:
-    filled = {pair.target for pair in pairs}
+def _check_complete(contents: Contents, found: Matching, targets: list[Target]) -> None:
+    filled = {pair.target for pair in found.pairs}
     if missing := [target for target in targets if target not in filled]:
-        raise CheckpointError(_explain_missing(contents, missing, spare))
-
-    # A file may hold more than the model, but not a deeper version of it.
-    families = {_family(pair.saved) for pair in (*pairs, *given)}
-    if extra := [layer for layer in spare if _family(layer) in families]:
-        raise CheckpointError(
-            f"The file has more layers than the model: no place for "
-            f"{listed(f'{s.path!r} ({s.describe()})' for s in extra)}. Check the model's depth, "
-            "or pass `scope`, or `strict=False` to load what fits."
-        )
-
-
-def _family(layer: SavedLayer) -> tuple[Any, ...]:
-    ranks = [(role, len(stored.shape)) for role, stored in layer.weights.items()]
-    scope = without_numbers(layer.scope) if layer.dialect == "pytorch" else layer.scope
-    return scope, *(["recurrent"] if layer.recurrent else ranks)
+        raise CheckpointError(_explain_missing(contents, missing, found.spare))
 
 
 def _explain_missing(contents: Contents, missing: list[Target], spare: list[SavedLayer]) -> str:

@@ -4,38 +4,84 @@ A slot has the shape of the variable that it belongs to, so it is cut up and put
 same layout as the weights.
 """
 
-import collections
 import dataclasses
-import itertools
-import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator
 
 import keras
 import numpy as np
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.packing.layout import Layout, batch_norm_fields
-from keras_fusednorm.weights.contents import SavedOptimizer, Shape, Stored, grouped, without_numbers
-from keras_fusednorm.weights.targets import Target, Weight, cudnn_layout
+from keras_fusednorm.backend import backend
+from keras_fusednorm.packing.layout import Layout
+from keras_fusednorm.weights import optimizer_owners
+from keras_fusednorm.weights.contents import Contents, SavedOptimizer, grouped, without_numbers
+from keras_fusednorm.weights.optimizer_owners import CannotCarry
+from keras_fusednorm.weights.pairing import Pair
+from keras_fusednorm.weights.targets import Target
 
 # What one of an optimizer's variables is: a slot's name and the index of the variable that it
 # belongs to, or a name and None for the likes of the step count.
 Role = tuple[str, int | None]
 
 
-class CannotCarry(Exception):
-    """Says why a file's state does not fit this optimizer."""
+@dataclasses.dataclass
+class State:
+    outcome: str  # For the report. Empty if the file has no state.
+    values: list[tuple[keras.Variable, np.ndarray]] = dataclasses.field(default_factory=list)
+    keys: set[str] = dataclasses.field(default_factory=set)  # Those that the values came from.
+
+    def notes(self) -> Iterator[str]:
+        """To be asked before the values are assigned."""
+        rates = (
+            (float(v.numpy()), float(new)) for v, new in self.values if v.name == "learning_rate"
+        )
+        # A wrapper comes before the optimizer whose rate counts.
+        for before, after in list(rates)[-1:]:
+            if before != after:
+                yield (
+                    f"The learning rate has changed from {before:g} to the file's, {after:g}. To "
+                    "keep yours, pass `optimizer=False`."
+                )
 
 
-def translate(
-    saved: SavedOptimizer,
-    optimizer: keras.Optimizer,
-    targets: list[Target],
-    sources: Mapping[Weight, Stored],
+def carry(
+    contents: Contents,
+    model: keras.Layer,
+    optimizer: keras.Optimizer | None,
+    layers: list[Target],
+    pairs: list[Pair],
+) -> State:
+    """Builds the optimizer if need be, but sets nothing in it."""
+    if contents.has_old_optimizer:
+        return State("not carried, since it is from TensorFlow 1 or Keras 2")
+    if not contents.optimizers:
+        return State("")
+    if optimizer is None:
+        return State("not carried, since the model has no optimizer")
+    if len(pairs) < len(layers):
+        return State("not carried, since only part of the model was loaded")
+    for saved in contents.optimizers:
+        try:
+            _check_kind(saved, optimizer)
+            if not optimizer.built:
+                with backend.beside(model.weights[0]):
+                    optimizer.build(model.trainable_variables)
+            values = _translate(saved, optimizer, pairs)
+        except CannotCarry as error:
+            reason = str(error)
+            continue
+        keys = {key for stored in (*saved.variables, *(saved.trained or ())) for key in stored.keys}
+        return State("carried over", list(zip(optimizer.variables, values)), keys)
+    return State(f"not carried, since {reason}")
+
+
+def _translate(
+    saved: SavedOptimizer, optimizer: keras.Optimizer, pairs: list[Pair]
 ) -> list[np.ndarray]:
     """A value for each of a built optimizer's variables."""
-    _check_kind(saved, optimizer)
+    if not all(hasattr(_innermost(optimizer), slot) for slot in saved.slots):
+        raise CannotCarry("it belongs to another kind of optimizer")
     variables = internals.trained_variables(_innermost(optimizer))
     shapes = [tuple(variable.shape) for variable in optimizer.variables]
     roles = _roles(optimizer, len(variables))
@@ -43,117 +89,72 @@ def translate(
         index is not None and shape != tuple(variables[index].shape)
         for (_, index), shape in zip(roles, shapes)
     ):
-        if shapes == [stored.shape for stored in saved.variables]:
-            return [stored.read() for stored in saved.variables]
-        raise CannotCarry(f"{type(optimizer).__name__}'s slots do not have their variables' shapes")
+        return _as_it_is(
+            saved,
+            optimizer,
+            pairs,
+            f"{type(optimizer).__name__}'s slots do not have their variables' shapes",
+        )
 
-    held = grouped((w for t in targets for w in t.weights.values()), lambda w: id(w.variable))
-    # Two layers that share a variable both save it.
-    by_variable = [
-        held.get(id(v), [])[: None if hasattr(v, "buffer_layout") else 1] for v in variables
-    ]
-    if not all(by_variable):
-        if id(None) in held and shapes == [stored.shape for stored in saved.variables]:
-            return [stored.read() for stored in saved.variables]  # For LoRA's factors, say.
+    held = grouped((weight for pair in pairs for weight in pair.sources), lambda w: id(w.variable))
+    if not all(id(variable) in held for variable in variables):
+        if id(None) in held:  # For LoRA's factors, say.
+            return _as_it_is(saved, optimizer, pairs, "it was saved for other variables")
         raise CannotCarry("the optimizer also trains variables outside the model")
-    state = _canonical_state(
-        saved, optimizer, targets, [w for ws in by_variable for w in ws], sources
-    )
+    state = _canonical_state(saved, optimizer, pairs)
+
+    def look_up(slot: str, label: str) -> np.ndarray:
+        if (slot, label) not in state:
+            raise CannotCarry(f"it did not train {label}")
+        return state[slot, label]
 
     values = []
     for (slot, index), variable in zip(roles, optimizer.variables):
-        if index is None:
-            value = state[slot, ""]
-        elif layout := getattr(variables[index], "buffer_layout", None):
-            parts = {w.key: state[slot, w.label] for w in by_variable[index]}
-            value = layout.pack(parts, variable.dtype)
+        weights = [] if index is None else held[id(variables[index])]
+        if index is not None and (layout := getattr(variables[index], "buffer_layout", None)):
+            values.append(
+                layout.pack({w.key: look_up(slot, w.label) for w in weights}, variable.dtype)
+            )
         else:
-            value = state[slot, by_variable[index][0].label]
-        values.append(value)
+            values.append(look_up(slot, weights[0].label if weights else ""))
     return values
 
 
+def _as_it_is(
+    saved: SavedOptimizer, optimizer: keras.Optimizer, pairs: list[Pair], otherwise: str
+) -> list[np.ndarray]:
+    """State that cannot be taken apart fits only the very same variables."""
+    if [tuple(v.shape) for v in optimizer.variables] != [s.shape for s in saved.variables]:
+        raise CannotCarry(otherwise)
+    variables = internals.trained_variables(_innermost(optimizer))
+    if not optimizer_owners.trained_the_same(saved, pairs, variables):
+        raise CannotCarry("the file does not show that it trained the same layers")
+    return [stored.read() for stored in saved.variables]
+
+
 def _canonical_state(
-    saved: SavedOptimizer,
-    optimizer: keras.Optimizer,
-    targets: list[Target],
-    weights: list[Weight],
-    sources: Mapping[Weight, Stored],
+    saved: SavedOptimizer, optimizer: keras.Optimizer, pairs: list[Pair]
 ) -> dict[tuple[str, str], np.ndarray]:
     """The file's state by (slot, label of a canonical weight). Other state has an empty label."""
     one, two = (len(_roles(optimizer, count)) for count in (1, 2))
     count = (len(saved.variables) - one) // (two - one) + 1 if two > one else 1
-    roles = _roles(optimizer, count) if 0 < count <= len(weights) else []
+    roles = _roles(optimizer, count) if 0 < count <= sum(len(p.sources) for p in pairs) else []
     if len(roles) != len(saved.variables):
         raise CannotCarry("it was saved unbuilt, or for other variables or settings")
     shapes = {index: stored.shape for (_, index), stored in zip(roles, saved.variables)}
     shapes.pop(None, None)
-    meanings = (
-        _explain_variables(list(shapes.values()), saved, targets, weights, sources)
-        if shapes
-        else []
-    )
+    owners = optimizer_owners.find(list(shapes.values()), saved, pairs) if shapes else []
 
     state: dict[tuple[str, str], np.ndarray] = {}
     for (slot, index), stored in zip(roles, saved.variables):
         if stored.shape != (() if index is None else shapes[index]):
             raise CannotCarry("it belongs to another kind of optimizer")
-        meaning = "" if index is None else meanings[index]
-        if isinstance(meaning, Layout):
-            state |= {(slot, label): v for label, v in meaning.unpack(stored.read()).items()}
+        owner = "" if index is None else owners[index]
+        if isinstance(owner, Layout):
+            state |= {(slot, label): v for label, v in owner.unpack(stored.read()).items()}
         else:
-            state[slot, meaning] = stored.read()
+            state[slot, owner] = stored.read()
     return state
-
-
-def _explain_variables(
-    shapes: list[Shape],
-    saved: SavedOptimizer,
-    targets: list[Target],
-    weights: list[Weight],
-    sources: Mapping[Weight, Stored],
-) -> list[str | Layout]:
-    """For each variable that the file's optimizer trained: its label, or a buffer's layout."""
-    by_keys = {sources[weight].keys: weight for weight in weights if weight in sources}
-    known = [by_keys.get(stored.keys) for stored in saved.trained or ()] or [None] * len(shapes)
-    placed = set(known)
-    pending = collections.deque(weight for weight in weights if weight not in placed)
-    meanings: list[str | Layout] = []
-    for shape, weight in zip(shapes, known):
-        if weight is None and pending and pending[0].shape == shape:
-            weight = pending.popleft()
-        if weight is not None and weight.shape == shape:
-            meanings.append(weight.label)
-            continue
-        layout = _buffer_from(pending[0], math.prod(shape), targets) if pending else None
-        if (
-            len(shape) != 1
-            or layout is None
-            or layout.shapes.keys()
-            != {weight.label for weight in itertools.islice(pending, len(layout.shapes))}
-        ):
-            raise CannotCarry(f"it trained a variable of shape {shape} that the model lacks")
-        meanings.append(layout)
-        for _ in layout.shapes:
-            pending.popleft()
-    if pending:
-        raise CannotCarry(f"it did not train {pending[0].label}")
-    return meanings
-
-
-def _buffer_from(first: Weight, size: int, targets: list[Target]) -> Layout | None:
-    """The layout, by label, of a buffer of this size that would begin with this weight."""
-    own = getattr(first.variable, "buffer_layout", None)
-    if own and own.size == size:
-        inside = [w for t in targets for w in t.weights.values() if w.variable is first.variable]
-        labels = {weight.key: weight.label for weight in inside}
-        return Layout(dataclasses.replace(field, name=labels[field.name]) for field in own.fields)
-    start = next(i for i, target in enumerate(targets) if first in target.weights.values())
-    weights = targets[start].weights
-    if {"gamma", "beta"} <= weights.keys() and (2 * first.shape[0],) == (size,):
-        return Layout(batch_norm_fields(size // 2, [weights["gamma"].label, weights["beta"].label]))
-    found = cudnn_layout(targets[start:], size)
-    return found[0] if found else None
 
 
 def _roles(optimizer: keras.Optimizer, count: int) -> list[Role]:
@@ -183,8 +184,6 @@ def _check_kind(saved: SavedOptimizer, optimizer: keras.Optimizer) -> None:
     stock = {name.lower(): value for name, value in vars(keras.optimizers).items()}
     if isinstance(stock.get(kind), type) and not isinstance(inner, stock[kind]):
         raise CannotCarry(f"it belongs to {saved.scope!r}, not {inner.name!r}")
-    if not all(hasattr(inner, slot) for slot in saved.slots):
-        raise CannotCarry("it belongs to another kind of optimizer")
 
 
 def _innermost(optimizer: keras.Optimizer) -> keras.Optimizer:

@@ -3,26 +3,28 @@
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_fusednorm.weights import pytorch
 from keras_fusednorm.weights.contents import (
     HARD_SIGMOID_RATIO,
-    OLD_HARD_SIGMOID,
     SavedLayer,
     Stored,
     derive,
     grouped,
     listed,
 )
+from keras_fusednorm.weights.pytorch import forms
+from keras_fusednorm.weights.pytorch.forms import Form
 from keras_fusednorm.weights.targets import Target, Weight
 
 # Weights that share a shape with each other, so that only their names tell them apart.
 _NAMED_ROLES = {"gamma", "beta", "moving_mean", "moving_variance"}
-_CONVOLUTIONS = (*pytorch.CONVOLUTIONS, *pytorch.TRANSPOSED, *pytorch.DEPTHWISE, *pytorch.SEPARABLE)
+# Keras made up for Theano's flip in its depthwise and separable convolutions, but not in these.
+_CONVOLUTIONS = (*forms.CONVOLUTIONS, *forms.TRANSPOSED)
 
 
 @dataclasses.dataclass
@@ -31,13 +33,15 @@ class Pair:
     saved: SavedLayer
     sources: dict[Weight, Stored] = dataclasses.field(default_factory=dict)
     conversions: list[str] = dataclasses.field(default_factory=list)
-    guess: str = ""
+    paired_by: str = ""  # Why these two were put together, if that is a guess.
+    guess: str = ""  # What else was guessed.
+    forms: dict[str, Form] = dataclasses.field(default_factory=dict)  # In PyTorch's file.
 
 
 def sizes(layer: Target | SavedLayer) -> tuple[Any, ...]:
     """Equal for any two layers that fit."""
     counts = sorted(math.prod(weight.shape) for weight in layer.weights.values())
-    return layer.recurrent, layer.backward, *counts
+    return layer.recurrent, layer.backward, layer.projection, *counts
 
 
 def kind(layer: Target | SavedLayer) -> tuple[Any, ...]:
@@ -46,6 +50,11 @@ def kind(layer: Target | SavedLayer) -> tuple[Any, ...]:
     if isinstance(layer, SavedLayer):
         return shapes, layer.dialect, layer.problem, layer.settings.get("reset_after")
     return shapes, type(layer.layer), getattr(layer.layer, "reset_after", None)
+
+
+def fits_any(targets: list[Target]) -> Callable[[SavedLayer], bool]:
+    samples = grouped({(sizes(target), kind(target)): target for target in targets}.values(), sizes)
+    return lambda layer: any(pair(target, layer) for target in samples.get(sizes(layer), ()))
 
 
 def pair(target: Target, saved: SavedLayer) -> Pair | None:
@@ -95,25 +104,27 @@ def _by_role(result: Pair) -> dict[str, Stored] | None:
         found |= {role: held[other] for role, other in zip(roles, by_size[size])}
         if len({wanted[role].shape for role in roles}) < len(roles):
             result.guess = (
-                f"{listed(wanted[role].label for role in roles)} took {listed(by_size[size])} by "
+                f"{listed(roles)} took {listed(by_size[size])} by "
                 "their order. Name the weights as the file does."
             )
     return found
 
 
 def _from_pytorch(result: Pair) -> dict[str, Stored] | None:
-    found = {}
-    for role, form in pytorch.forms(result.target).items():
-        stored, shape = result.saved.weights.get(form.name), result.target.weights[role].shape
-        if stored is None or stored.shape != form.shape:
+    target, held, found = result.target, dict(result.saved.weights), {}
+    for role, weight in target.weights.items():
+        options = list(forms.candidates(target, role))
+        if len(target.weights) == 1 and not forms.is_stock(target.layer):
+            options += [options[0]._replace(name=name) for name in held]  # It can be no other.
+        form = next((f for f in options if f.name in held and held[f.name].shape == f.shape), None)
+        if form is None:
             return None
-        found[role] = derive(shape, functools.partial(form.to_keras, shape), stored)
-        if list(form.axes) != sorted(form.axes):
-            square = form.shape == shape
-            result.conversions.append(
-                f"{role} transposed"
-                + ", as in torch.nn, which a square matrix cannot confirm" * square
-            )
+        stored, result.forms[role] = held.pop(form.name), form
+        if isinstance(target.layer, forms.TRANSPOSED):
+            stored = stored.if_transposed or stored
+        found[role] = derive(weight.shape, functools.partial(form.to_keras, weight.shape), stored)
+        if list(form.axes) != sorted(form.axes) and not result.saved.transposed:
+            result.conversions.append(f"{role} transposed")
     return found
 
 
@@ -138,13 +149,20 @@ def _rearranged(result: Pair, role: str, stored: Stored) -> Stored:
 
 def _keras1_kernel(result: Pair, stored: Stored, shape: tuple[int, ...]) -> Stored:
     """With channels first it was (out, in, ...). A 1-D kernel had a second spatial axis of 1."""
+    layer = result.target.layer
     wanted = (shape[0], 1, *shape[1:]) if len(shape) == 3 else shape
     axes = (*range(2, len(stored.shape)), 1, 0)
+    recorded = result.saved.settings.get("data_format")
+    if isinstance(layer, forms.TRANSPOSED):  # It had the input's channels where any other has.
+        wanted = (*shape[:-2], shape[-1], shape[-2])
     first = len(stored.shape) > 2 and tuple(stored.shape[axis] for axis in axes) == wanted
     if first and stored.shape == wanted:
-        default = "th" if result.target.layer.data_format == "channels_first" else "tf"
-        first = result.saved.settings.get("dim_ordering", default) == "th"
+        first = (recorded or layer.data_format) == "channels_first"
         result.conversions.append(f"kernel read as dim_ordering={'th' if first else 'tf'}")
+    if isinstance(layer, forms.TRANSPOSED) and (first or stored.shape == wanted):
+        *window, inputs, outputs = axes if first else range(len(shape))
+        result.conversions.append("kernel transposed from Keras 1's order")
+        return derive(shape, lambda kernel: kernel.transpose(*window, outputs, inputs), stored)
     if first:
         result.conversions.append("kernel transposed from Keras 1's (out, in, ...)")
         return derive(shape, lambda kernel: kernel.transpose(axes).reshape(shape), stored)
@@ -157,8 +175,13 @@ def _keras1_kernel(result: Pair, stored: Stored, shape: tuple[int, ...]) -> Stor
 
 def _rescale_gates(result: Pair) -> None:
     """Scales whatever enters a `hard_sigmoid`, so that Keras 3's gives the old one's values."""
+    if not result.saved.is_old or not any(
+        role.endswith("kernel") for role in result.target.weights
+    ):
+        return
+    # Where the file does not record a function, the model is taken to have the same one.
     gates, output = (
-        result.saved.settings.get(name) == OLD_HARD_SIGMOID
+        result.saved.settings.get(name, "hard_sigmoid") == "hard_sigmoid"
         and getattr(result.target.layer, name, None) is keras.activations.hard_sigmoid
         for name in ("recurrent_activation", "activation")
     )

@@ -5,7 +5,7 @@ import contextlib
 import dataclasses
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -20,13 +20,16 @@ from keras_fusednorm.weights.contents import (
     Shape,
     describe,
     grouped,
+    joined,
     leaf,
     listed,
     parent,
-    split,
 )
 
 _Weights = dict[str, "Weight"]
+ATTENTION = (keras.layers.MultiHeadAttention, keras.layers.GroupQueryAttention)
+PROJECTIONS = ("query", "key", "value", "attention_output")  # The layers inside those.
+LOOKUPS = (keras.layers.TextVectorization, keras.layers.StringLookup, keras.layers.IntegerLookup)
 _OTHER_AUTOMATIC_NAMES = frozenset({
     "model", "functional", "sequential", "cu_dnnlstm", "cu_dnngru", "batchnormalization",
     "convolution1d", "convolution2d", "convolution3d", "simplernn", "timedistributed",
@@ -59,6 +62,29 @@ class Target:
     names: Names  # A cell goes by the name of the recurrent layer around it.
     attributes: Names  # One for each name. Empty where a graph holds the layer.
     backward: bool
+    around: tuple[keras.Layer, ...]  # The layers that hold it, outermost first.
+    projection: str = ""  # Which part of an attention layer it is, where PyTorch is the other side.
+    over_image: bool = False  # Whether its weights have the axes of an image, channels first there.
+
+    @property
+    def lineage(self) -> tuple[keras.Layer, ...]:
+        return *self.around, self.layer
+
+    def enclosing(self, kind: type) -> Any:
+        return next((layer for layer in reversed(self.around) if isinstance(layer, kind)), None)
+
+    @property
+    def reverses(self) -> bool:
+        """Whether this cell reverses time, other than by being the backward half of a layer."""
+        if isinstance(self.layer, SaveableLayer):
+            is_wrapped = self.enclosing(keras.layers.Bidirectional) is not None
+            return getattr(self.layer, "go_backwards", False) != (self.backward and is_wrapped)
+        stack = self.enclosing(keras.layers.StackedRNNCells)
+        if stack is not None and stack.cells[0] is not self.layer:
+            return False
+        return (
+            bool(getattr(self.enclosing(keras.layers.RNN), "go_backwards", False)) != self.backward
+        )
 
     @property
     def name(self) -> str:
@@ -93,35 +119,42 @@ def built_targets(model: keras.Layer, as_saved: bool = False) -> list[Target]:
     return found
 
 
-def finder(
-    targets: list[Target],
-) -> Callable[[str | Sequence[str]], list[list[tuple[Target, int]]]]:
-    """Looks up one layer's name, or several: what lies under each, and how deep the name is."""
-    index = collections.defaultdict(list)
-    for target in targets:
-        for end in range(1, len(target.names) + 1):
-            chains = (target.names, target.attributes)
-            for key in {
-                split("/".join(chain[start:end])) for chain in chains for start in range(end)
-            }:
-                if key and (
-                    key[-1:] == split(target.names[end - 1])[-1:] or target.attributes[end - 1]
-                ):
-                    index[key].append((target, end))
+class Finder:
+    """Looks up a layer by its label, or by any end of its names or attributes."""
 
-    def find(wanted: str | Sequence[str]) -> list[list[tuple[Target, int]]]:
+    def __init__(self, targets: list[Target]) -> None:
+        self._targets = targets
+        self._by_label = {target.label: target for target in targets}
+        self._index: dict[str, list[tuple[Target, int]]] = collections.defaultdict(list)
+        for target in targets:
+            for end in range(1, len(target.names) + 1):
+                chains = [target.names, *[target.attributes] * bool(target.attributes[end - 1])]
+                keys = {joined(*chain[start:end]) for chain in chains for start in range(end)}
+                for key in keys:
+                    self._index[key].append((target, end))
+
+    def get(self, name: str) -> list[tuple[Target, int]]:
+        """What lies under the name, each with how deep the name is in it."""
+        if hits := self._index.get(joined(name)):
+            outermost = min(depth for _, depth in hits)
+            return [hit for hit in hits if hit[1] == outermost]
+        target = self._by_label.get(name)
+        return [] if target is None else [(target, len(target.names))]
+
+    def require(
+        self, wanted: str | Sequence[str], argument: str = "names"
+    ) -> list[list[tuple[Target, int]]]:
+        """For one name, or for each of several."""
         found = []
         for name in [wanted] if isinstance(wanted, str) else wanted:
-            if not (hits := index.get(split(name))):
+            if not (hits := self.get(name)):
+                known = dict.fromkeys(repr("/".join(target.names)) for target in self._targets)
                 raise ValueError(
-                    f"`names` leads to {name!r}, but the model has no such layer with weights. It "
-                    f"has: {listed(dict.fromkeys(repr('/'.join(t.names)) for t in targets))}."
+                    f"`{argument}` leads to {name!r}, but the model has no such layer with "
+                    f"weights. It has: {listed(known)}."
                 )
-            outermost = min(depth for _, depth in hits)
-            found.append([hit for hit in hits if hit[1] == outermost])
+            found.append(hits)
         return found
-
-    return find
 
 
 def targets_of(model: keras.Layer, as_saved: bool = False) -> list[Target]:
@@ -143,39 +176,46 @@ def targets_of(model: keras.Layer, as_saved: bool = False) -> list[Target]:
         names: Names,
         attributes: Names,
         backward: bool,
-        inside: bool,
+        around: tuple[keras.Layer, ...],
     ) -> None:
         if id(layer) in seen:
             return
         seen.add(id(layer))
-        held, place = (
-            internals.attribute_names(layer),
-            (names or (layer.name,), attributes or ("",)),
+        held = internals.attribute_names(layer)
+        place = names or (layer.name,), attributes or ("",)
+        own = [w for w in internals.own_weights(layer) if as_saved or id(w) not in seen]
+        # A lookup layer saves its idf weights, though they are no variables.
+        has_idf = (
+            as_saved
+            and isinstance(layer, LOOKUPS)
+            and layer.get_config()["output_mode"] == "tf_idf"
         )
         if isinstance(layer, SaveableLayer) and layer.built:
             for owner, keys in _parts(layer):
                 path, weights = parent(keys[0]), {leaf(key): _packed(layer, key) for key in keys}
-                reverse = "backward_layer" in path.split("/")
-                add(f"{label}/{path}".rstrip("/"), layer, owner, weights, *place, reverse)
-        elif own := [w for w in internals.own_weights(layer) if as_saved or id(w) not in seen]:
+                reverse = backward or "backward_layer" in path.split("/")
+                add(f"{label}/{path}".rstrip("/"), layer, owner, weights, *place, reverse, around)
+        elif own or has_idf:
             seen.update(map(id, own))
             weights = _as_saved(layer, held) if as_saved else _plain(own, held)
             if weights:
-                add(label, layer, layer, weights, *place, backward)
-        if isinstance(layer, keras.layers.RNN | keras.layers.Bidirectional):
-            inside, (names, attributes) = True, place
+                add(label, layer, layer, weights, *place, backward, around)
+        if isinstance(layer, LOOKUPS):
+            return  # It saves for the layer inside it.
+        around = (*around, layer)
+        inside = any(isinstance(x, keras.layers.RNN | keras.layers.Bidirectional) for x in around)
         for child in internals.sublayers(layer):
             at_top = layer is model and isinstance(model, keras.Model)
             visit(
                 child,
                 child.name if at_top else f"{label}/{child.name}",
-                names if inside else (*names, child.name),
-                attributes if inside else (*attributes, held.get(id(child), "")),
+                place[0] if inside else (*names, child.name),
+                place[1] if inside else (*attributes, held.get(id(child), "")),
                 backward or child is getattr(layer, "backward_layer", None),
-                inside,
+                around,
             )
 
-    visit(model, model.name, (), (), False, False)
+    visit(model, model.name, (), (), False, ())
     return found
 
 

@@ -1,8 +1,10 @@
 """Wires an old model's layers together again."""
 
+import collections
+import functools
 import graphlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
@@ -10,34 +12,40 @@ from keras import layers, ops
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.errors import CheckpointError
-from keras_fusednorm.weights.contents import HARD_SIGMOID_RATIO, grouped
-from keras_fusednorm.weights.old_models import operations
-from keras_fusednorm.weights.old_models.layers import Maker, decode, name
-from keras_fusednorm.weights.old_models.spellings import Config, refusal
+from keras_fusednorm.weights.contents import Contents, grouped
+from keras_fusednorm.weights.doubts import Doubt
+from keras_fusednorm.weights.old_models import emulation, operations
+from keras_fusednorm.weights.old_models.emulation import Step
+from keras_fusednorm.weights.old_models.layers import Maker, name
+from keras_fusednorm.weights.old_spellings import Config, decode, refusal
 from keras_fusednorm.weights.readers import configs
 
-Step = Callable[..., Any]  # A layer, or a function of tensors.
 _CONSTANT = "_CONSTANT_VALUE"
+_MASKED_STEPS = "at a masked step it repeated its last output, where Keras 3 gives zeros."
 
 
-def rebuild(config: Config, keras_version: int, custom_objects: Mapping[str, Any]) -> keras.Model:
+def rebuild(
+    contents: Contents, custom_objects: Mapping[str, Any]
+) -> tuple[keras.Model, list[Doubt]]:
+    config = decode(contents.model_config)
     if configs.members(config) is None:
         raise CheckpointError(
             f"Its model is a {config['class_name']}, whose code it does not hold."
         )
-    config = decode(config)
-    model = _Builder(keras_version, custom_objects, _passes_masks_on(config)).model(config)
+    builder = _Builder(contents, custom_objects, _passes_masks_on(config))
+    model = builder.model(config)
     if not model.built:
         raise CheckpointError("It does not record the shape of its model's input.")
-    return model
+    return model, builder.emulator.doubts
 
 
 class _Builder:
     """With `flat`, it makes one Functional model, whose config says where each mask goes."""
 
-    def __init__(self, keras_version: int, custom_objects: Mapping[str, Any], flat: bool) -> None:
-        self._maker = Maker(keras_version, custom_objects, self._wrapped)
+    def __init__(self, contents: Contents, custom_objects: Mapping[str, Any], flat: bool) -> None:
+        self.emulator = emulation.Emulator(contents, Maker(custom_objects, self._wrapped))
         self._custom, self._flat = custom_objects, flat
+        self._repeats_masked_steps = flat and contents.has_early_semantics
 
     def model(self, entry: Config) -> keras.Model:
         title = name(configs.name_of(entry)) or None
@@ -62,7 +70,7 @@ class _Builder:
         return [s for e in members if e["class_name"] != "InputLayer" for s in self._steps(e)]
 
     def _graph(self, config: Config) -> Step:
-        entries = {_key(entry): entry for entry in config["layers"]}
+        entries = {configs.key_of(entry): entry for entry in config["layers"]}
         nodes = {
             (key, i): node
             for key, e in entries.items()
@@ -102,7 +110,7 @@ class _Builder:
 
         return run
 
-    def _steps(self, entry: Config) -> list[Step]:
+    def _steps(self, entry: Config, is_wrapped: bool = False) -> list[Step]:
         kind, config = entry["class_name"], entry["config"]
         if kind != "Merge" and configs.members(entry) is not None:
             if not self._flat:
@@ -114,21 +122,48 @@ class _Builder:
         if recurrent.get("time_major"):
             return [_time_major(self._steps(_batch_major(entry))[0], recurrent["return_sequences"])]
         if config.get("causal"):
-            attention = self._maker.layer(kind, {**config, "causal": False})
+            attention = self.emulator.steps(kind, {**config, "causal": False})[0]
             return [lambda x, **options: attention(x, **{**options, "use_causal_mask": True})]
-        layer = self._maker.layer(kind, config)
         if (
-            isinstance(layer, layers.Activation)
-            and layer.activation is keras.activations.hard_sigmoid
+            kind == "Bidirectional"
+            and self._repeats_masked_steps
+            and recurrent.get("return_sequences")
         ):
-            scaling = layers.Rescaling(
-                HARD_SIGMOID_RATIO, name=f"{layer.name}_slope", dtype=layer.dtype_policy
-            )
-            return [scaling, layer]
-        return [layer]
+            if (
+                not is_wrapped
+                and not recurrent.get("go_backwards")
+                and not recurrent.get("stateful")
+            ):
+                return [self._masked_bidirectional(config)]
+            self.emulator.doubt("setting", config, _MASKED_STEPS)
+        registered = entry.get("registered_name")
+        return self.emulator.steps(registered if registered and ">" in registered else kind, config)
+
+    def _masked_bidirectional(self, config: Config) -> Step:
+        make = functools.cache(
+            lambda mode: self.emulator.steps("Bidirectional", config | {"merge_mode": mode})[0]
+        )
+        mode = config.get("merge_mode", "concat")
+
+        def step(x: Any, **options: Any) -> Any:
+            mask = internals.mask_of(x[0] if isinstance(x, list) else x)
+            has_state = isinstance(x, list) or options.get("initial_state") is not None
+            if mask is not None and has_state:
+                self.emulator.doubt("setting", config, _MASKED_STEPS)
+            if mask is None or has_state:
+                return _call(make(mode), x, options)
+            forward, backward, *states = _call(make(None), x, options)
+            y = emulation.repeat_masked_steps(forward, backward, mask, mode)
+            return [*keras.tree.flatten(y), *states] if states else y
+
+        return step
 
     def _wrapped(self, entry: Config) -> keras.Layer:
-        steps = self._steps(entry) if configs.members(entry) is None else [self.model(entry)]
+        steps = (
+            self._steps(entry, is_wrapped=True)
+            if configs.members(entry) is None
+            else [self.model(entry)]
+        )
         if not all(isinstance(step, keras.Layer) for step in steps):
             raise refusal(
                 entry["class_name"], entry["config"], "is no layer in Keras 3, so none can wrap it"
@@ -143,12 +178,8 @@ def _passes_masks_on(config: Config) -> bool:
     return has_masks and ("'return_sequences': True" in text or "'TimeDistributed'" in text)
 
 
-def _key(entry: Config) -> str:
-    return entry.get("name") or entry["config"]["name"]
-
-
 def _inputs(config: Config) -> Any:
-    entries = {_key(entry): entry for entry in config["layers"]}
+    entries = {configs.key_of(entry): entry for entry in config["layers"]}
     return _unwrapped(
         _replace(config["input_layers"], entries, lambda r: _input(entries[r[0]]["config"]))
     )
@@ -166,7 +197,8 @@ def _first_input(entry: Config) -> Any:
     if shape := options.get("batch_input_shape"):
         return _input({"batch_input_shape": shape, "dtype": options.get("input_dtype")})
     found = _first_input(inner) if (inner := inner or options.get("layer")) else None
-    if found is None and (shape := options.get("build_input_shape")):
+    shape = options.get("build_input_shape") or (entry.get("build_config") or {}).get("input_shape")
+    if found is None and shape:
         return _input({"batch_input_shape": shape})
     return found
 
@@ -232,26 +264,17 @@ def _batch_major(value: Any) -> Any:
     return {key: key != "time_major" and _batch_major(item) for key, item in value.items()}
 
 
-def _is_reference(value: Any, entries: Mapping[str, Any]) -> bool:
-    """[layer, call, output], and perhaps the keyword arguments of the call that takes it."""
-    if not isinstance(value, list) or len(value) not in (3, 4) or not isinstance(value[0], str):
-        return False
-    return (value[0] in entries or value[0] == _CONSTANT) and isinstance(value[1], int)
+def _references(value: Any, entries: Mapping[str, Any]) -> list[list[Any]]:
+    return [found for found in configs.references(value, _keys(entries)) if found[0] != _CONSTANT]
 
 
-def _references(
-    value: Any, entries: Mapping[str, Any], constants: bool = False
-) -> Iterator[list[Any]]:
-    if _is_reference(value, entries):
-        yield from [value] * (constants or value[0] != _CONSTANT)
-        value = value[3:]
-    if isinstance(value, list | tuple | dict):
-        for item in value.values() if isinstance(value, dict) else value:
-            yield from _references(item, entries, constants)
+def _keys(entries: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A constant stands where a layer's name would."""
+    return collections.ChainMap({_CONSTANT: None}, entries)  # type: ignore[arg-type]
 
 
 def _replace(value: Any, entries: Mapping[str, Any], by: Callable[[list[Any]], Any]) -> Any:
-    if _is_reference(value, entries):
+    if configs.is_reference(value, _keys(entries)):
         return by(value)
     if isinstance(value, dict):
         return {key: _replace(item, entries, by) for key, item in value.items()}
@@ -261,7 +284,7 @@ def _replace(value: Any, entries: Mapping[str, Any], by: Callable[[list[Any]], A
 
 
 def _options(node: Any, entries: Mapping[str, Any]) -> Config:
-    first = next(_references(node, entries, constants=True))
+    first = next(configs.references(node, _keys(entries)))
     return first[3] if len(first) == 4 and first[3] else {}
 
 

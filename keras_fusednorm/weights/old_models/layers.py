@@ -10,8 +10,8 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_fusednorm.weights.old_models import spellings
-from keras_fusednorm.weights.old_models.spellings import Config, refusal
+from keras_fusednorm.weights import old_spellings
+from keras_fusednorm.weights.old_spellings import Config, refusal
 
 # These would run or read something that the file names.
 _NEVER = {
@@ -33,20 +33,24 @@ _OLD_NAMES = {"WeightRegularizer": "L1L2", "ActivityRegularizer": "L1L2", "L1L2R
 
 @dataclasses.dataclass
 class Maker:
-    keras_version: int
     custom_objects: Mapping[str, Any]
     # Makes a layer that another one wraps, which may be a model.
     inner: Callable[[Config], keras.Layer]
 
-    def layer(self, kind: str, config: Config) -> keras.Layer:
-        config = {**config, "name": name(config.get("name"))}
-        if isinstance(dtype := config.get("dtype"), dict):
-            config["dtype"] = dtype["config"]["name"]
-        if custom := self._custom(kind):
+    def own(self, kind: str, config: Config) -> keras.Layer:
+        """A layer whose code the caller has to give."""
+        config = {**_with_plain_dtype(config), "name": name(config.get("name"))}
+        if custom := self.custom(kind):
             return custom.from_config({k: v for k, v in config.items() if k != "batch_input_shape"})
-        if kind == "Lambda":
-            return self._lambda(config)
-        kind, config = spellings.modern(kind, config, self.keras_version)
+        return self._lambda(config)
+
+    def stock(self, kind: str, config: Config) -> keras.Layer:
+        """From a config in Keras 3's words."""
+        config = _with_plain_dtype(config)
+        if kind == "Merge":
+            raise refusal(kind, config, "merges by code of its own, which is not run")
+        if kind == "BatchNormalization" and isinstance(axes := config.get("axis"), list | tuple):
+            raise refusal(kind, config, f"has axis={list(axes)}, and Keras 3 takes one axis")
         stock: Any = getattr(layers, kind, None)
         if kind in _NEVER or keras.Layer not in getattr(stock, "__mro__", ()):
             cure = f"Write it for Keras 3, and pass it as `custom_objects={{{kind!r}: ...}}`"
@@ -57,9 +61,9 @@ class Maker:
         for key, value in config.items():
             if key in _arguments_of(stock):
                 arguments[key] = self._value(key, value, kind, config)
-            elif key not in spellings.WITHOUT_EFFECT and value not in (
+            elif key not in old_spellings.WITHOUT_EFFECT and value not in (
                 None,
-                spellings.DEFAULTS.get(key),
+                old_spellings.DEFAULTS.get(key),
             ):
                 raise refusal(kind, config, f"has {key}={value!r}, which Keras 3 lacks")
         if arguments.get("activation") == "hard_sigmoid" and "LSTM" in kind:
@@ -71,7 +75,7 @@ class Maker:
             arguments.pop("synchronized", None)
         return stock(**arguments)
 
-    def _custom(self, key: Any) -> Any:
+    def custom(self, key: Any) -> Any:
         if not isinstance(key, str):
             return None
         given = self.custom_objects
@@ -82,8 +86,8 @@ class Maker:
         )
 
     def _lambda(self, config: Config) -> keras.Layer:
-        by_name = config.get("function_type") == "function" and self._custom(config["function"])
-        if not (given := self._custom(config["name"]) or by_name):
+        by_name = config.get("function_type") == "function" and self.custom(config["function"])
+        if not (given := self.custom(config["name"]) or by_name):
             cure = f"Pass its function as `custom_objects={{{config['name']!r}: ...}}`"
             raise refusal("Lambda", config, f"holds code, which is never run. {cure}")
         if isinstance(given, keras.Layer):
@@ -103,7 +107,7 @@ class Maker:
                 value = value["config"]
             if isinstance(value, dict):
                 return self.inner(value)
-            if custom := self._custom(value):
+            if custom := self.custom(value):
                 return custom
             if not inspect.isfunction(getattr(keras.activations, value.removesuffix("_v2"), None)):
                 cure = f"Pass it as `custom_objects={{{value!r}: ...}}`"
@@ -122,7 +126,7 @@ class Maker:
         if isinstance(value, str):
             value = {"class_name": value, "config": {}}
         given, options = value.get("class_name", value.get("name")), value.get("config", value)
-        if custom := self._custom(given):
+        if custom := self.custom(given):
             return custom if inspect.isfunction(custom) else custom.from_config(options)
         stock: Any = getattr(module, _OLD_NAMES.get(given, given), None)
         if hasattr(stock, "from_config"):
@@ -139,19 +143,9 @@ def name(old: str | None) -> str | None:
     return old and old.replace("/", "_")
 
 
-def decode(value: Any) -> Any:
-    """Undoes the ways in which Keras spelled tuples, shapes and arrays in JSON."""
-    if isinstance(value, list):
-        return [decode(item) for item in value]
-    if not isinstance(value, dict):
-        return value
-    if value.get("class_name") in ("__tuple__", "TensorShape") and "items" in value:
-        return None if value["items"] is None else tuple(decode(value["items"]))
-    if value.get("class_name") == "__ellipsis__":
-        return ...
-    if value.get("type") == "ndarray":
-        return value["value"]
-    return {key: decode(item) for key, item in value.items()}
+def _with_plain_dtype(config: Config) -> Config:
+    dtype = config.get("dtype")
+    return config | {"dtype": dtype["config"]["name"]} if isinstance(dtype, dict) else config
 
 
 @functools.cache

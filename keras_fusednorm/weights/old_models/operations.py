@@ -12,27 +12,30 @@ import keras
 import numpy as np
 from keras import ops
 
-from keras_fusednorm.weights.old_models.spellings import Config, refusal
+from keras_fusednorm.weights.old_spellings import Config, refusal
 
 KINDS = ("TFOpLambda", "SlicingOpLambda", "TensorFlowOpLayer")
 
 _UNARY = {
-    name: getattr(ops, name)
-    for name in "abs ceil cos erf exp floor log log1p logical_not negative relu relu6 "  # noqa: SIM905
-    "reciprocal round rsqrt selu sigmoid sign silu sin softplus softsign sqrt square tanh elu "
-    "stop_gradient".split()
-} | {"swish": ops.silu, "neg": ops.negative, "identity": lambda x: x}
+    f"{module}.{name}": getattr(ops, name)
+    for module, names in {
+        "math": "abs ceil cos erf exp floor log log1p logical_not negative reciprocal round rsqrt "
+        "sigmoid sign sin softplus sqrt square tanh",
+        "nn": "elu relu relu6 selu silu softsign",
+    }.items()
+    for name in names.split()
+} | {"stop_gradient": ops.stop_gradient, "identity": lambda x: x}
 _BINARY = {
     name: getattr(ops, name)
     for name in "add subtract multiply divide maximum minimum equal not_equal greater "  # noqa: SIM905
     "greater_equal less less_equal logical_and logical_or divide_no_nan".split()
 } | {
-    "eq": ops.equal, "ne": ops.not_equal, "truediv": ops.divide, "pow": ops.power,
-    "floordiv": ops.floor_divide, "floormod": ops.mod,
+    "truediv": ops.divide,
+    "pow": ops.power,
+    "floordiv": ops.floor_divide,
+    "floormod": ops.mod,
     "squared_difference": lambda x, y: ops.square(ops.subtract(x, y)),
-    # As the graphs of TensorFlow 2.3 and before name them.
-    "addv2": ops.add, "sub": ops.subtract, "mul": ops.multiply, "realdiv": ops.divide,
-}  # fmt: skip
+}
 _ON_SIZES = {
     "add": operator.add,
     "subtract": operator.sub,
@@ -104,16 +107,18 @@ def _constant(value: Any, beside: Any) -> Any:
     return np.asarray(value, beside.dtype) if isinstance(value, list | tuple) else value
 
 
+# By TensorFlow's whole name for each, since `image.transpose` is not `transpose`.
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{name: lambda x, f=function: f(x) for name, function in _UNARY.items()},
-    **{name: _binary(name) for name in _BINARY},
+    **{f"math.{name}": _binary(name) for name in _BINARY},
     **{
-        f"reduce_{n}": _reduction(getattr(ops, n))
+        f"math.reduce_{n}": _reduction(getattr(ops, n))
         for n in ("sum", "mean", "max", "min", "prod", "std")
     },
-    "reduce_variance": _reduction(ops.var),
-    "mean": _reduction(ops.mean),
-    "add_n": lambda inputs: functools.reduce(ops.add, inputs),
+    "math.reduce_variance": _reduction(ops.var),
+    "math.add_n": lambda inputs: functools.reduce(ops.add, inputs),
+    "image.transpose": lambda image: ops.swapaxes(image, -3, -2),
+    "linalg.matrix_transpose": lambda a: ops.swapaxes(a, -2, -1),
     "cast": lambda x, dtype: ops.cast(x, dtype),
     "clip_by_value": lambda t, clip_value_min, clip_value_max: ops.clip(
         t, clip_value_min, clip_value_max
@@ -121,16 +126,16 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "concat": lambda values, axis: ops.concatenate(values, axis),
     "convert_to_tensor": lambda value, dtype=None: ops.cast(value, dtype) if dtype else value,
     "expand_dims": lambda x, axis: ops.expand_dims(x, axis),
-    "gelu": lambda x, approximate=False: ops.gelu(x, approximate),
-    "getitem": _getitem,
-    "l2_normalize": _l2_normalize,
-    "leaky_relu": lambda x, alpha=0.2: ops.leaky_relu(x, alpha),
-    "log_softmax": lambda x, axis=-1: ops.log_softmax(x, axis),
-    "matmul": _matmul,
+    "nn.gelu": lambda x, approximate=False: ops.gelu(x, approximate),
+    "__operators__.getitem": _getitem,
+    "math.l2_normalize": _l2_normalize,
+    "nn.leaky_relu": lambda x, alpha=0.2: ops.leaky_relu(x, alpha),
+    "nn.log_softmax": lambda x, axis=None: ops.log_softmax(x, -1 if axis is None else axis),
+    "linalg.matmul": _matmul,
     "pad": _pad,
     "reshape": _reshape,
     "shape": lambda x, out_type="int32": tuple(x.shape),
-    "softmax": lambda x, axis=-1: ops.softmax(x, axis),
+    "nn.softmax": lambda x, axis=None: ops.softmax(x, -1 if axis is None else axis),
     "split": _split,
     "squeeze": lambda x, axis=None: ops.squeeze(x, axis),
     "stack": _stack,
@@ -138,12 +143,30 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "transpose": lambda a, perm=None: ops.transpose(a, perm),
     "where": lambda condition, x, y: ops.where(condition, x, y),
 }
+# Other names of the same functions. Those in capitals are from the graphs of TensorFlow 2.3.
+_ALIASES = {
+    "__operators__.add": "math.add", "__operators__.eq": "math.equal",
+    "__operators__.ne": "math.not_equal", "nn.swish": "nn.silu", "math.softsign": "nn.softsign",
+    "math.log_softmax": "nn.log_softmax", "compat.v1.floor_div": "math.floordiv",
+    "AddV2": "math.add", "Sub": "math.subtract", "Mul": "math.multiply", "RealDiv": "math.divide",
+    "Neg": "math.negative", "Mean": "math.reduce_mean", "FloorDiv": "math.floordiv",
+    "FloorMod": "math.floormod", "SquaredDifference": "math.squared_difference",
+    **{
+        symbol.rpartition(".")[2].title().replace("_", "").replace("1P", "1p"): symbol
+        for symbol in (
+            *_UNARY, "math.add", "math.maximum", "math.minimum", "math.pow", "math.greater",
+            "math.less", "math.equal", "nn.softmax", "pad", "reshape", "tile", "transpose",
+        )
+    },
+    # TensorFlow 1's `where` is left out, since it picks whole rows.
+    **{f"compat.v1.{symbol}": symbol for symbol in _FUNCTIONS if symbol != "where"},
+}  # fmt: skip
 
 
 def make(kind: str, config: Config) -> Callable[..., Any]:
     node = config.get("node_def")
     symbol = node["op"] if node else config["function"]
-    function = _FUNCTIONS.get(symbol.rpartition(".")[2].lower())
+    function = _FUNCTIONS.get(_ALIASES.get(symbol, symbol))
     # Of a graph's node, the attributes that do more than name a type.
     if function is None or (node and any(not re.match("T|_", key) for key in node.get("attr", {}))):
         cure = f"Pass a function as `custom_objects={{{config['name']!r}: ...}}`"

@@ -1,7 +1,6 @@
 """Tells a file's format by what is in it, and hands it to a reader."""
 
 import contextlib
-import json
 import os
 import zipfile
 from collections.abc import Iterator, Mapping
@@ -11,8 +10,9 @@ from typing import Any
 import h5py
 
 from keras_fusednorm.errors import CheckpointError
+from keras_fusednorm.weights import limits
 from keras_fusednorm.weights.contents import Contents
-from keras_fusednorm.weights.readers import hdf5, keras2, keras3, paths, state_dict
+from keras_fusednorm.weights.readers import keras2, keras3, paths, torch_files
 from keras_fusednorm.weights.readers.damage import as_damage
 
 _EXPECTED = (
@@ -20,6 +20,11 @@ _EXPECTED = (
     "from torch.save or safetensors"
 )
 _LEGACY_TORCH = bytes.fromhex("8a0a6cfc9c46f9206aa85019")  # The magic number, as a pickle has it.
+# Archives that hold a program, by a file that each has.
+_PROGRAMS = {
+    "constants.pkl": ("TorchScript", "torch.jit.load(path).state_dict()"),
+    "archive_format": ("an exported PyTorch program", "torch.export.load(path).state_dict"),
+}
 
 
 @contextlib.contextmanager
@@ -28,16 +33,21 @@ def open_contents(
 ) -> Iterator[Contents]:
     """Its values can be read inside the block, where any `CheckpointError` gets the file's name."""
     if isinstance(source, Mapping):
-        yield state_dict.read_mapping(source)
+        yield _within_limits(torch_files.read_mapping(source))
         return
     location = paths.locate(source)
     try:
         with contextlib.ExitStack() as stack:
-            with as_damage("The file is truncated, damaged, or not a checkpoint", _EXPECTED):
+            with as_damage("The file is truncated or damaged"):
                 contents = _read(location, forget_bias, stack)
-            yield contents
+            yield _within_limits(contents)
     except CheckpointError as error:
         raise CheckpointError(f"{location}: {error}") from error.__cause__
+
+
+def _within_limits(contents: Contents) -> Contents:
+    limits.check("too many layers", len(contents.layers), limits.LAYERS)
+    return contents
 
 
 def _read(location: Path, forget_bias: float | None, stack: contextlib.ExitStack) -> Contents:
@@ -49,19 +59,32 @@ def _read(location: Path, forget_bias: float | None, stack: contextlib.ExitStack
     with files[0].open("rb") as stream:
         start = stream.read(32)
     if start[8:9] == b"{":
-        return state_dict.read_safetensors(files, stack)
+        return torch_files.read_safetensors(files, stack)
     if _LEGACY_TORCH in start:
-        return state_dict.read_pickles(files)
-    if not h5py.is_hdf5(files[0]) and zipfile.is_zipfile(files[0]):
-        archive = stack.enter_context(zipfile.ZipFile(files[0]))
-        if any(name.endswith("/data.pkl") for name in archive.namelist()):
-            return state_dict.read_pickles(files)
-        weights = stack.enter_context(
-            h5py.File(stack.enter_context(archive.open("model.weights.h5")))
-        )
-        return keras3.read(
-            [weights], hdf5.tensors([weights]), json.loads(archive.read("config.json"))
-        )
-    opened = [stack.enter_context(h5py.File(file, "r")) for file in files]
-    tensors = hdf5.tensors(opened)
-    return keras2.read(opened[0], tensors) or keras3.read(opened, tensors, None)
+        return torch_files.read_pickles(files)
+    if h5py.is_hdf5(files[0]):
+        opened = [stack.enter_context(h5py.File(file, "r")) for file in files]
+        return keras2.read(opened[0]) or keras3.read(opened)
+    if start.startswith(b"PK") or zipfile.is_zipfile(files[0]):
+        return _read_zip(files, stack)
+    if start.startswith(b"version https://git-lfs"):
+        raise CheckpointError("It is a Git LFS pointer, not the weights. Run `git lfs pull`.")
+    raise CheckpointError(f"It is {'not a checkpoint' if start else 'empty'}. {_EXPECTED}.")
+
+
+def _read_zip(files: list[Path], stack: contextlib.ExitStack) -> Contents:
+    archive = stack.enter_context(zipfile.ZipFile(files[0]))
+    names = archive.namelist()
+    if keras3.WEIGHTS in names:
+        weights = stack.enter_context(h5py.File(keras3.member(archive, keras3.WEIGHTS)))
+        return keras3.read_archive(archive, weights)
+    inside = {name.partition("/")[2] for name in names}
+    for mark, (kind, cure) in _PROGRAMS.items():
+        if mark in inside:
+            raise CheckpointError(
+                f"It is {kind}, which holds code and so is not opened. Where you trust it, pass "
+                f"`{cure}` in its place."
+            )
+    if "data.pkl" in inside:
+        return torch_files.read_pickles(files)
+    raise CheckpointError(f"It is a zip file, but not a checkpoint. {_EXPECTED}.")

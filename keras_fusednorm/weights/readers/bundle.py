@@ -11,11 +11,11 @@ import numpy as np
 import tensorflow as tf
 
 from keras_fusednorm.errors import CheckpointError
+from keras_fusednorm.weights import limits
 from keras_fusednorm.weights.contents import Contents, Stored
 from keras_fusednorm.weights.readers import object_graph, paths, tf1_names
 from keras_fusednorm.weights.readers.damage import as_damage
 
-_OBJECT_GRAPH = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _DAMAGED = "The checkpoint is truncated or damaged"
 _CURE = "Copy its .index and all its .data-* files again"
 
@@ -42,14 +42,23 @@ def read(prefix: Path, forget_bias: float | None, stack: contextlib.ExitStack) -
             f"{_DAMAGED}: it lists {declared:,} bytes, but its data files have {present:,}. "
             f"{_CURE}."
         )
+    limits.check_tensors({key: tuple(shapes[key]) for key in numeric})
     tensors = {
-        key: Stored((key,), tuple(shapes[key]), functools.partial(_read, reader, key))
+        key: Stored(
+            (key,),
+            tuple(shapes[key]),
+            functools.partial(_read, reader, key),
+            dtypes[key].is_floating,
+        )
         for key in sorted(numeric)
     }
-    if shapes.get(_OBJECT_GRAPH) != []:
+    if shapes.get(object_graph.KEY) != []:
         return tf1_names.read(tensors, forget_bias)
-    saved_model = (prefix.parent.parent / "saved_model.pb").is_file()
-    return object_graph.read(tensors, bytes(_read(reader, _OBJECT_GRAPH)), forget_bias, saved_model)
+    folder = prefix.parent.parent
+    saved_model = folder if (folder / "saved_model.pb").is_file() else None
+    return object_graph.read(
+        tensors, lambda key: bytes(_read(reader, key)), forget_bias, saved_model
+    )
 
 
 def _literal(prefix: Path, files: list[Path], stack: contextlib.ExitStack) -> str:

@@ -1,20 +1,25 @@
 """Recurrent cells of TensorFlow 1 and Keras 2, converted to Keras 3's weights.
 
-docs/formats.md describes each source. Every function here returns None for weights that are not
-of its kind.
+docs/formats.md describes each source. A `from_` function returns None for weights that are not of
+its kind.
 """
 
+import dataclasses
 import functools
+import re
 
 import numpy as np
 
-from keras_fusednorm.weights.contents import Stored, derive
+from keras_fusednorm.weights.contents import Names, SavedLayer, Stored, derive
 
 Weights = dict[str, Stored]
 Converted = tuple[Weights, str] | None
 
 # What each class adds to its forget gate at every step, and does not save.
 FORGET_BIAS = {"cudnn_compatible_lstm_cell": 0.0, "basic_lstm_cell": 1.0, "lstm_cell": 1.0}
+
+STANDARD_GATES = {"activation": "tanh", "recurrent_activation": "sigmoid"}  # cuDNN has no others.
+ASSUMED = "assumed, since the file does not name the cell"
 
 _CUDNN_GRU = tuple(
     f"{part}/{role}"
@@ -37,7 +42,7 @@ def from_tf1(weights: Weights, cell: str, forget_bias: float | None) -> Converte
     elif known := next((name for name in FORGET_BIAS if name in cell), None):
         forget_bias, why = FORGET_BIAS[known], f"the default of {known}"
     else:
-        forget_bias, why = 0.0, "assumed, since the file does not name the cell"
+        forget_bias, why = 0.0, ASSUMED
     note = f"a TF1 LSTM cell: kernel split, gates reordered, forget_bias={forget_bias} ({why})"
     return _tf1_stacked_kernel(weights, (0, 2, 1, 3), forget_bias, note)
 
@@ -66,6 +71,41 @@ def from_keras2(weights: Weights) -> Converted:
         return converted, "CuDNNLSTM: matrices rearranged, the two biases added"
     converted["bias"] = derive((2, width), lambda b: b.reshape(2, width), bias)
     return converted, "CuDNNGRU: matrices rearranged"
+
+
+def layer_names(scope: str, recurrent: bool) -> Names:
+    """From a variable's name scope. A cell goes by the name of the recurrent layer around it."""
+    inner = r"(/(forward|backward)_[^/]+)?(/[^/]*_cells?[^/]*)*$"
+    return tuple(filter(None, (re.sub(inner, "", scope) if recurrent else scope).split("/")))
+
+
+def by_name_scope(path: str, weights: Weights) -> SavedLayer:
+    """A Keras layer of which only its variables' name scope is known."""
+    recurrent = "recurrent_kernel" in weights
+    names = layer_names(path, recurrent)
+    backward = recurrent and "/backward_" in f"/{path}"
+    return without_cudnn(
+        SavedLayer(path, "/".join(names[:-1]), weights, names, "", recurrent, backward)
+    )
+
+
+def without_cudnn(layer: SavedLayer) -> SavedLayer:
+    if not (converted := from_keras2(layer.weights)):
+        return layer
+    return dataclasses.replace(
+        layer, weights=converted[0], conversion=converted[1], settings=dict(STANDARD_GATES)
+    )
+
+
+def of_tf1(layer: SavedLayer) -> SavedLayer:
+    """Adds what holds for any cell that `from_tf1` has converted."""
+    if (cell := layer.cell()) and cell.kind != "SimpleRNN":
+        layer.settings["recurrent_activation"] = "sigmoid"
+    if ASSUMED in layer.conversion:
+        layer.guess = (
+            "the file does not name its cell, so forget_bias=0 is assumed. Pass `forget_bias`."
+        )
+    return layer
 
 
 def _reorder(order: tuple[int, ...], array: np.ndarray) -> np.ndarray:

@@ -9,10 +9,9 @@ import ml_dtypes
 import numpy as np
 
 from keras_fusednorm.errors import CheckpointError
+from keras_fusednorm.weights import limits
 from keras_fusednorm.weights.contents import Stored
 from keras_fusednorm.weights.readers.damage import as_damage
-
-_MAX_COMPRESSION = 1100  # A little more than gzip can reach.
 
 
 def tensors(files: Sequence[h5py.File]) -> dict[str, Stored]:
@@ -20,14 +19,26 @@ def tensors(files: Sequence[h5py.File]) -> dict[str, Stored]:
     return {key: tensor for file in files for key, tensor in _tensors(file)}
 
 
-def _tensors(file: h5py.File) -> Iterator[tuple[str, Stored]]:
-    """Every dataset. Nothing that points outside the file is followed."""
-    links: list[tuple[str, Any]] = []
-    file.visititems_links(lambda key, link: links.append((key, link)))
-    for key, link in links:
+def keys(file: h5py.File) -> list[str]:
+    """Of every group and dataset. Nothing that points outside the file is followed."""
+    links: dict[str, Any] = {}
+
+    def visit(key: str, link: Any) -> bool | None:
+        links[key] = link
+        # h5py cannot pass an exception on from here, but any result ends its walk.
+        return len(links) > limits.ENTRIES or key.count("/") > limits.NESTING or None
+
+    file.visititems_links(visit)
+    limits.check_count(len(links))
+    for key, link in links.items():
+        limits.check_nesting(key.count("/"))
         if not isinstance(link, h5py.HardLink):
             raise CheckpointError(f"{key!r} is a link. Keras writes none, so it is not followed.")
-    for key, _ in links:
+    return list(links)
+
+
+def _tensors(file: h5py.File) -> Iterator[tuple[str, Stored]]:
+    for key in keys(file):
         dataset = file[key]
         if not isinstance(dataset, h5py.Dataset) or dataset.shape is None:
             continue
@@ -37,12 +48,14 @@ def _tensors(file: h5py.File) -> Iterator[tuple[str, Stored]]:
         if dataset.dtype.kind not in "fiub" and not bfloat16:
             continue
         stored = dataset.id.get_storage_size()
-        if dataset.nbytes > stored * (_MAX_COMPRESSION if dataset.compression else 1):
+        if dataset.nbytes > stored * (limits.COMPRESSION if dataset.compression else 1):
             raise CheckpointError(
                 f"The file is damaged: {key!r} declares shape {dataset.shape}, which takes "
                 f"{dataset.nbytes:,} bytes, but holds {stored:,}."
             )
-        yield key, Stored((key,), dataset.shape, functools.partial(_read, dataset, bfloat16))
+        limits.check_tensors({key: dataset.shape})
+        read = functools.partial(_read, dataset, bfloat16)
+        yield key, Stored((key,), dataset.shape, read, dataset.dtype.kind in "fV")
 
 
 def _read(dataset: h5py.Dataset, bfloat16: bool) -> np.ndarray:

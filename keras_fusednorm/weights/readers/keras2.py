@@ -1,16 +1,14 @@
 """The `.h5` files of Keras 1 and Keras 2, with or without their model."""
 
 import collections
-import itertools
-import json
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import h5py
 import numpy as np
 
 from keras_fusednorm.errors import CheckpointError
+from keras_fusednorm.weights import limits
 from keras_fusednorm.weights.contents import (
     Contents,
     Names,
@@ -20,18 +18,23 @@ from keras_fusednorm.weights.contents import (
     leaf,
     natural_order,
     parent,
+    version_of,
 )
-from keras_fusednorm.weights.readers import cells, configs, keras1
+from keras_fusednorm.weights.readers import cells, configs, hdf5, keras1
 from keras_fusednorm.weights.readers.hdf5 import text
 
-_Entries = list[tuple[Names, dict[str, Any]]]
+_LISTS = {"layer_names", "layer_names0"}
+_NUMBERED_ROLE = re.compile(r"(kernel|recurrent_kernel|bias)_(\d+)")
 
 
-def read(file: h5py.File, tensors: dict[str, Stored]) -> Contents | None:
+def read(file: h5py.File) -> Contents | None:
     """None if the file is of another format."""
+    if "model_weights" not in list(file) and not _LISTS & set(file.attrs):
+        return None
+    tensors = hdf5.tensors([file])
     prefix = "model_weights/" * ("model_weights" in file)
     root = file[prefix or "/"]
-    if not {"layer_names", "layer_names0"} & set(root.attrs):
+    if not _LISTS & set(root.attrs):
         return None
     # HDF5 lists alphabetically, so the order has to come from the attributes.
     groups = {}
@@ -50,27 +53,35 @@ def read(file: h5py.File, tensors: dict[str, Stored]) -> Contents | None:
 
     facts = {key: text(value) for key, value in (*file.attrs.items(), *root.attrs.items())}
     weights = [weight for group in groups.values() for weight in group]
-    version = int(
-        facts.get("keras_version", "1" if any(map(keras1.split_name, weights)) else "2")[0]
-    )
-    config = json.loads(facts["model_config"]) if "model_config" in facts else None
+    stated = facts.get("keras_version", "1" if any(map(keras1.split_name, weights)) else "2")
+    version = version_of(stated)
+    config = limits.parse_config(facts["model_config"]) if "model_config" in facts else None
+    # TensorFlow ends the name of each variable in ":0", and Theano never does.
+    has_suffix = any(":" in weight for weight in weights)
+    backend = facts.get("backend", "tensorflow" if has_suffix or version >= (2,) else "theano")
     contents = Contents(
-        "keras1-h5" if version < 2 else "keras2-h5",
+        "keras1-h5" if version < (2,) else "keras2-h5",
         [],
         list(tensors),
         has_old_optimizer="optimizer_weights" in file,
         model_config=config,
         keras_version=version,
+        is_tf_keras=stated.endswith("-tf"),
+        in_theano=backend == "theano",
     )
-    entries = grouped(configs.layers_of(config or {}), lambda item: item[0][0])
+    catalog = configs.Catalog(config, version)
+    entries = grouped(
+        (entry for entry in catalog.entries if entry.names), lambda entry: entry.names[0]
+    )
     for name, group in groups.items():
-        contents.layers += _layers(name, group, entries.get(name, []), version)
-
-    has_suffix = any(":" in weight for weight in weights)
-    backend = facts.get("backend", "tensorflow" if has_suffix or version > 1 else "theano")
+        contents.layers += _layers(name, group, catalog, entries.get(name, []), version)
     for layer in contents.layers:
-        layer.flipped = backend == "theano"
-    if "backend" not in facts and version < 2 and any(len(t.shape) > 2 for t in tensors.values()):
+        layer.flipped, layer.is_old = contents.in_theano, version < (3,)
+    if (
+        "backend" not in facts
+        and version < (2,)
+        and any(len(t.shape) > 2 for t in tensors.values())
+    ):
         contents.notes.append(
             "The file does not name its back end, and Theano's convolution kernels need a flip. "
             + ('Its names end in ":0", so it was taken for TensorFlow\'s.' if has_suffix else
@@ -88,29 +99,31 @@ def _listed(group: h5py.Group, attribute: str) -> list[str]:
 
 
 def _layers(
-    name: str, group: dict[str, Stored], entries: _Entries, version: int
+    name: str,
+    group: dict[str, Stored],
+    catalog: configs.Catalog,
+    entries: list[configs.Entry],
+    version: tuple[int, ...],
 ) -> list[SavedLayer]:
     """The layers in one group. A nested model is one group, with its frozen weights last."""
-    is_keras1 = version < 2 and all(map(keras1.split_name, group))
+    is_keras1 = version < (2,) and all(map(keras1.split_name, group))
     owners = _by_owner(group, is_keras1)
     nested = len({_split_direction(owner)[0] for owner in owners}) > 1
-    by_name = grouped(enumerate(entries), lambda item: item[1][0][-1])
+    by_name = grouped(entries, lambda entry: entry.names[-1])
     for level in (2, 3):  # Weights go by a wrapper's name, where it has made them.
-        by_name = grouped(enumerate(entries), lambda item, n=level: item[1][0][-n:][0]) | by_name  # type: ignore[misc]
-    layers, places = [], {}
-    counts: dict[int | None, Iterator[int]] = collections.defaultdict(itertools.count)
+        by_name = grouped(entries, lambda entry, n=level: entry.names[-n:][0]) | by_name  # type: ignore[misc]
+    layers = []
     for owner, weights in owners.items():
-        weights, conversion = (
-            keras1.convert(weights) if is_keras1 else cells.from_keras2(weights) or (weights, "")
-        )
+        from_cudnn = None if is_keras1 else cells.from_keras2(weights)
+        weights, conversion = keras1.convert(weights) if is_keras1 else from_cudnn or (weights, "")
         (inner, backward), recurrent = _split_direction(owner), "recurrent_kernel" in weights
         inner = "" if f"/{name}".endswith(f"/{inner}") else inner.removeprefix(f"{name}/")
-        place, names, entry = _entry(inner, by_name, entries) or (None, (name, inner), None)
+        entry, parts = _entry(inner, by_name, entries)
+        names = (*entry.names, *parts) if entry else (name, inner)
         if entry and "vector_u" in weights:  # They are the wrapper's.
             names = names[:-1]
-        path = name if len(owners) == 1 else f"{name}/{owner.removeprefix(name + '/')}"
         layer = SavedLayer(
-            path,
+            name if len(owners) == 1 else f"{name}/{owner.removeprefix(name + '/')}",
             name if nested else "",
             weights,
             tuple(filter(None, names)) if nested or entry else (name,),
@@ -118,34 +131,35 @@ def _layers(
             backward=recurrent and backward,
             conversion=conversion,
             dialect="keras1" if is_keras1 else "",
-            settings=configs.settings_of(entry, backward, next(counts[place]), version)
-            if entry
-            else {},
+            settings=dict(cells.STANDARD_GATES) if from_cudnn else {},
         )
+        if entry:
+            # A name scope may have more parts than the layer has sublayers.
+            is_part = "vector_u" in weights or (bool(parts) and not recurrent and nested)
+            catalog.annotate(layer, entry, is_part)
         layers.append(layer)
-        places[layer] = place
-    if None not in places.values():
-        return sorted(layers, key=lambda layer: places[layer] or 0)
+    if all(layer.position is not None for layer in layers):
+        return sorted(layers, key=lambda layer: layer.position or 0)
     for layer in layers if nested else ():
         layer.order = "trainable"
     return layers
 
 
-def _entry(owner: str, by_name: dict[str, Any], entries: _Entries) -> tuple[int, Names, Any] | None:
-    """The place, the names and the config of the layer whose weights have this name scope."""
+def _entry(
+    owner: str, by_name: dict[str, list[configs.Entry]], entries: list[configs.Entry]
+) -> tuple[configs.Entry | None, Names]:
+    """The layer whose weights have this name scope, and the parts of the scope inside it."""
     parts = owner.split("/") if owner else []
     if len(entries) == 1:
-        names, entry = entries[0]
-        return 0, (*names, *(part for part in parts if part not in names)), entry
+        return entries[0], tuple(part for part in parts if part not in entries[0].names)
     for end in range(len(parts), 0, -1):
         for start in range(end):
             found = by_name.get("/".join(parts[start:end]), [])
             if len(found) > 1:
-                found = [item for item in found if set(parts[:start]) & set(item[1][0])]
+                found = [entry for entry in found if set(parts[:start]) & set(entry.names)]
             if len(found) == 1:
-                place, (names, entry) = found[0]
-                return place, (*names, *(part for part in parts[end:] if part not in names)), entry
-    return None
+                return found[0], tuple(part for part in parts[end:] if part not in found[0].names)
+    return None, ()
 
 
 def _by_owner(group: dict[str, Stored], is_keras1: bool) -> dict[str, dict[str, Stored]]:
@@ -153,6 +167,10 @@ def _by_owner(group: dict[str, Stored], is_keras1: bool) -> dict[str, dict[str, 
     for name, stored in group.items():
         old = keras1.split_name(name) if is_keras1 else None
         owner, role = old or (parent(name), leaf(name).partition(":")[0])
+        # The cells of a stack share one name scope, and so have `kernel_1` after `kernel`.
+        repeated = _NUMBERED_ROLE.fullmatch(role)
+        if repeated and "recurrent_kernel" in owners.get(owner, ()):
+            owner, role = f"{owner}/rnn_cell_{repeated[2]}", repeated[1]
         while role in owners[owner]:  # Sublayers without name scopes.
             owner += "_"
         owners[owner][role] = stored

@@ -5,24 +5,31 @@ through the optimizer. So this walks the edges of the object graph.
 """
 
 import dataclasses
+import functools
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
 
+from tensorflow.core.protobuf.saved_model_pb2 import SavedModel
 from tensorflow.core.protobuf.trackable_object_graph_pb2 import TrackableObjectGraph
+from tensorflow.python.keras.protobuf.saved_metadata_pb2 import SavedMetadata
 
 from keras_fusednorm.errors import CheckpointError
+from keras_fusednorm.weights import limits
 from keras_fusednorm.weights.contents import (
     Contents,
-    Names,
     SavedLayer,
     SavedOptimizer,
     Stored,
     leaf,
     natural_order,
     parent,
+    version_of,
 )
-from keras_fusednorm.weights.readers import cells
+from keras_fusednorm.weights.readers import cells, configs
 
+KEY = "_CHECKPOINTABLE_OBJECT_GRAPH"
 _KERAS2_LAYER = re.compile(r"layer_with_weights-\d+")
 # Edges between a model and its layers, and between a recurrent layer and its cells.
 _ANY_LAYER_EDGE = re.compile(r"(/|^)((_functional/)?_operations/\d+|layer_with_weights-\d+)")
@@ -32,13 +39,15 @@ _NOT_WEIGHTS = re.compile(
     r"_?save_counter|keras_api|signatures|metrics|_?(non_)?(trainable_)?variables|_all_variables"
     r"|_compile\w+|_loss_tracker|_metrics\w*|_?(init|train|test|predict)_counter"
 )
-_MAX_DEPTH = 100
 
 
 def read(
-    tensors: dict[str, Stored], serialized: bytes, forget_bias: float | None, saved_model: bool
+    tensors: dict[str, Stored],
+    read_text: Callable[[str], bytes],
+    forget_bias: float | None,
+    saved_model: Path | None,
 ) -> Contents:
-    graph = _Graph(tensors, serialized)
+    graph = _Graph(tensors, read_text(KEY))
     edges = {edge for node in graph.edges for edge in node}
     if any(map(_KERAS2_LAYER.fullmatch, edges)) or "keras_api" in edges:
         kind = "keras2-savedmodel" if saved_model else "keras2-object"
@@ -49,7 +58,7 @@ def read(
     else:
         kind = "tf1-object"
     layers = [_layer(*found, kind, forget_bias) for found in graph.layers(0, "", set(), 0)]
-    return Contents(
+    contents = Contents(
         kind,
         layers,
         list(tensors),
@@ -57,11 +66,52 @@ def read(
         has_old_optimizer=any(node.slot_variables for node in graph.nodes)
         or any("_iterations" in node and kind.startswith("keras2") for node in graph.edges),
     )
+    if kind.startswith("keras2"):
+        texts = _metadata(saved_model) if saved_model else graph.configs(read_text)
+        _annotate(
+            contents, graph, {node: limits.parse_config(text) for node, text in texts if text}
+        )
+    return contents
+
+
+def _metadata(saved_model: Path) -> Iterator[tuple[int, str | bytes]]:
+    """The config of each Keras object, by its node. Up to TensorFlow 2.4 the graph held them."""
+    if (file := saved_model / "keras_metadata.pb").is_file():
+        limits.check("too many bytes in its metadata", file.stat().st_size, limits.CONFIG_BYTES)
+        for node in SavedMetadata.FromString(file.read_bytes()).nodes:
+            yield node.node_id, node.metadata
+        return
+    graphs = SavedModel.FromString((saved_model / "saved_model.pb").read_bytes()).meta_graphs
+    for graph in graphs[:1]:
+        for index, node in enumerate(graph.object_graph_def.nodes):
+            yield index, node.user_object.metadata
+
+
+def _annotate(contents: Contents, graph: "_Graph", metadata: dict[int, Any]) -> None:
+    stated = next(
+        (each["keras_version"] for each in metadata.values() if "keras_version" in each), ""
+    )
+    contents.keras_version, contents.is_tf_keras = version_of(stated), True
+    catalog_of = functools.cache(lambda node: configs.Catalog(metadata[node], (2,)))
+    for layer in contents.layers:
+        nodes = graph.along(_CELL_EDGES.sub("", layer.path))
+        chain = [node for node in nodes if "config" in metadata.get(node, ())]
+        if chain[-1:] != nodes[-1:]:
+            continue
+        names = tuple(configs.name_of(metadata[node]) for node in chain)
+        # The outermost model that lists the layer knows most about what follows it.
+        for depth, node in enumerate(chain, 1):
+            if entry := catalog_of(node).by_names.get(names[depth:]):
+                catalog_of(node).annotate(layer, entry)
+                if len(names) == depth:
+                    layer.call = None
+                break
 
 
 class _Graph:
     def __init__(self, tensors: dict[str, Stored], serialized: bytes) -> None:
         self.nodes = TrackableObjectGraph.FromString(serialized).nodes
+        limits.check_count(len(self.nodes))
         self.edges = [{c.local_name: c.node_id for c in node.children} for node in self.nodes]
         if not self.nodes or any(
             not 0 <= child < len(self.nodes) for node in self.edges for child in node.values()
@@ -83,8 +133,7 @@ class _Graph:
         """The path, the weights and the former name of each object that owns variables."""
         if node in seen or self._is_optimizer(node):
             return
-        if depth > _MAX_DEPTH:
-            raise CheckpointError(f"The checkpoint nests objects more than {_MAX_DEPTH} deep.")
+        limits.check_nesting(depth)
         seen.add(node)
         edges = {e: c for e, c in self.edges[node].items() if not _NOT_WEIGHTS.fullmatch(e)}
         own = {}
@@ -108,17 +157,21 @@ class _Graph:
             if not owners or owners[-1][0] != owner or role in owners[-1][1]:
                 owners.append((owner, {}))
             owners[-1][1][role] = self.values[node]
-        layers = []
-        for path, weights in owners:
-            names, recurrent = (
-                _names(path, "recurrent_kernel" in weights),
-                "recurrent_kernel" in weights,
-            )
-            backward = recurrent and "/backward_" in f"/{path}"
-            layers.append(
-                SavedLayer(path, "/".join(names[:-1]), weights, names, "", recurrent, backward)
-            )
-        return layers
+        return [cells.by_name_scope(path, weights) for path, weights in owners]
+
+    def along(self, path: str) -> list[int]:
+        """The nodes from the root to the end of a path."""
+        nodes = [0]
+        for edge in filter(None, path.split("/")):
+            nodes.append(self.edges[nodes[-1]].get(edge, 0))
+        return nodes
+
+    def configs(self, read_text: Callable[[str], bytes]) -> Iterator[tuple[int, str | bytes]]:
+        """Some releases of TensorFlow 1 saved each layer's config beside its variables."""
+        for index, node in enumerate(self.nodes):
+            for attribute in node.attributes:
+                if attribute.name == "OBJECT_CONFIG_JSON":
+                    yield index, read_text(attribute.checkpoint_key)
 
     def optimizers(self) -> Iterator[SavedOptimizer]:
         found = [i for i, e in enumerate(self.edges) if "_trainable_variables_indices" in e]
@@ -165,31 +218,25 @@ def _layer(
         path,
         _LAYER_EDGE.sub("", owner),
         weights,
-        _names(former, recurrent),
+        cells.layer_names(former, recurrent),
+        is_old=not kind.startswith("keras3"),
         attributes=tuple(
             edge.lstrip("_") for edge in _ANY_LAYER_EDGE.sub("", owner).split("/") if edge
         ),
     )
     if _LAYER_EDGE.search(owner):  # The attributes lead to its model, not to it.
         layer.attributes = ()
+    elif parent(owner):  # A keyword of `tf.train.Checkpoint`, in contrast, is a scope of its own.
+        layer.holder = parent(owner)
     if recurrent:
-        weights, conversion = cells.from_keras2(weights) or (weights, "")
         backward = "backward_layer" in path.split("/")
-        return dataclasses.replace(
-            layer, weights=weights, recurrent=True, backward=backward, conversion=conversion
-        )
+        return cells.without_cudnn(dataclasses.replace(layer, recurrent=True, backward=backward))
 
     cell = leaf(former) if "_cell" in leaf(former) else ""
     if kind == "tf1-object" and (converted := cells.from_tf1(weights, cell, forget_bias)):
-        layer.as_cell = SavedLayer(
-            path, owner, converted[0], recurrent=True, conversion=converted[1]
+        layer.as_cell = cells.of_tf1(
+            SavedLayer(path, owner, converted[0], recurrent=True, conversion=converted[1])
         )
         if cell or owner != path:
             return layer.as_cell
     return layer
-
-
-def _names(scope: str, recurrent: bool) -> Names:
-    """From a variable's name scope. A cell goes by the name of the recurrent layer around it."""
-    inner = r"(/(forward|backward)_[^/]+)?(/[^/]*_cells?[^/]*)*$"
-    return tuple(filter(None, (re.sub(inner, "", scope) if recurrent else scope).split("/")))

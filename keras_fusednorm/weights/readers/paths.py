@@ -67,7 +67,7 @@ def _locate_in(directory: Path) -> Path:
         return directory / "variables" / "variables"
     if latest := _V1_SHARD.sub("", _latest_named_in(directory / "checkpoint") or ""):
         # The state file may hold an absolute path from the machine that wrote it.
-        for prefix in (directory / Path(latest).name, directory / latest):
+        for prefix in (directory / Path(latest).name, Path(latest)):
             if is_tensorflows(prefix):
                 return prefix
     found = _checkpoints_in(directory)
@@ -103,11 +103,13 @@ def _latest_named_in(state: Path) -> str | None:
     if state.name != "checkpoint" or not state.is_file():
         return None
     with state.open("rb") as file:
-        match = re.search(rb'^model_checkpoint_path: "(.*)"', file.read(1 << 16), re.MULTILINE)
-    if not match:
-        return None
-    # Protocol buffers spell bytes beyond ASCII as octal escapes.
-    return os.fsdecode(match[1].decode("unicode_escape", "replace").encode("latin-1", "replace"))
+        # Weights may be called `checkpoint` too, and need no TensorFlow.
+        if b"model_checkpoint_path" not in file.read(1 << 12):
+            return None
+    import tensorflow as tf
+
+    found = tf.train.get_checkpoint_state(str(state.parent))
+    return found.model_checkpoint_path if found else None
 
 
 def _is_v1(file: Path) -> bool:

@@ -1,136 +1,135 @@
-"""PyTorch's state dicts: in memory, from `torch.save`, or from safetensors."""
+"""Sorts the tensors of a PyTorch state dict into layers."""
 
 import collections
-import contextlib
+import dataclasses
 import functools
-import pickle
+import os
 import re
-from collections.abc import Iterator, Mapping
-from pathlib import Path
+from collections.abc import Iterable, Iterator
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
-from keras_fusednorm.errors import CheckpointError
-from keras_fusednorm.weights import pytorch
+from keras_fusednorm.weights import limits
 from keras_fusednorm.weights.contents import (
     Contents,
+    Names,
     Order,
     SavedLayer,
     Stored,
     derive,
-    natural_order,
+    grouped,
     without_numbers,
 )
-from keras_fusednorm.weights.readers.damage import as_damage
+from keras_fusednorm.weights.pytorch import forms
+from keras_fusednorm.weights.readers import reparametrized
 
-_WRAPPERS = ("module", "_orig_mod")  # Of DataParallel and torch.compile.
+# What DDP, `torch.compile`, activation checkpointing and FSDP put into a key.
+_WRAPPERS = (
+    "module",
+    "_orig_mod",
+    "_checkpoint_wrapped_module",
+    "_fsdp_wrapped_module",
+    "_fpw_module",
+)
 _RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(?:_l(\d+))?(_reverse)?")
+_UNKNOWN = (
+    "the file does not name its parametrization: call `remove_parametrizations` and save again"
+)
 
 
-def read_mapping(saved: Any) -> Contents:
-    found = dict(_state_dicts(saved, ""))
-    if not found:
-        raise CheckpointError("It holds no state dict. Save `module.state_dict()`.")
-    tensors = {
-        name: Stored((name,), tuple(value.shape), functools.partial(_to_numpy, name, value))
-        for wrapper, state in found.items()
-        for key, value in state.items()
-        for name in [f"{wrapper * (len(found) > 1)}{key}"]
-    }
-    return _contents(tensors, "creation")
-
-
-def read_pickles(files: list[Path]) -> Contents:
-    with _needs("torch"):
-        import torch
-    try:
-        loaded = [torch.load(file, map_location="cpu", weights_only=True) for file in files]
-    except pickle.UnpicklingError as error:
-        raise CheckpointError(
-            "It is damaged, or holds objects other than tensors, which only running its code could "
-            "open. Where you trust it, load it in PyTorch and save `module.state_dict()`."
-        ) from error
-    return read_mapping(collections.ChainMap(*loaded[::-1]) if len(loaded) > 1 else loaded[0])
-
-
-def read_safetensors(files: list[Path], stack: contextlib.ExitStack) -> Contents:
-    with _needs("safetensors"):
-        import safetensors
-    tensors = {}
-    for file in files:
-        opened = stack.enter_context(safetensors.safe_open(file, framework="numpy"))
-        for key in opened.keys():  # noqa: SIM118
-            shape = tuple(opened.get_slice(key).get_shape())
-            tensors[key] = Stored((key,), shape, functools.partial(_get_tensor, opened, key))
-    return _contents({key: tensors[key] for key in sorted(tensors, key=natural_order)}, "numbers")
-
-
-@contextlib.contextmanager
-def _needs(extra: str) -> Iterator[None]:
-    try:
-        yield
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f'This file needs {extra}: `pip install "keras-fusednorm[{extra}]"`', name=extra
-        ) from error
-
-
-def _state_dicts(saved: Any, prefix: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """A training checkpoint has them under names of its own, beside the epoch and the optimizer."""
-    if not isinstance(saved, Mapping) or "param_groups" in saved or prefix.count(".") > 3:
-        return
-    tensors = {k: v for k, v in saved.items() if isinstance(k, str) and hasattr(v, "shape")}
-    inner = [found for k, v in saved.items() for found in _state_dicts(v, f"{prefix}{k}.")]
-    if tensors and (not inner or any("." in key for key in tensors)):
-        yield prefix, tensors
-    yield from inner
-
-
-def _to_numpy(key: str, value: Any) -> np.ndarray:
-    with as_damage(f"{key!r} cannot be read", "It must be a dense tensor that has values"):
-        if not hasattr(value, "detach"):
-            return np.asarray(value)
-        if not hasattr(ml_dtypes, str(value.dtype).removeprefix("torch.")):
-            return value.numpy(force=True)
-        return value.float().numpy(force=True)
-
-
-def _get_tensor(file: Any, key: str) -> np.ndarray:
-    with as_damage(f"The file is damaged: {key!r} is unreadable"):
-        return file.get_tensor(key)
-
-
-def _contents(tensors: dict[str, Stored], order: Order) -> Contents:
-    modules: dict[tuple[str, ...], dict[str, Stored]] = collections.defaultdict(dict)
-    for key, stored in tensors.items():
+def read(tensors: dict[str, Stored], order: Order) -> Contents:
+    limits.check_tensors({key: stored.shape for key, stored in tensors.items()}, ".")
+    plain, conversions = reparametrized.resolve(tensors)
+    modules: dict[Names, dict[str, Stored]] = collections.defaultdict(dict)
+    notes: dict[Names, str] = {}
+    for key, stored in plain.items():
         *parts, role = key.split(".")
-        if role != "num_batches_tracked":
-            modules[tuple(name for name in parts if name not in _WRAPPERS)][role] = stored
-    layers = []
-    for names, weights in modules.items():
-        path = "/".join(names)
-        layer = functools.partial(
-            SavedLayer,
-            scope="/".join(names[:-1]),
-            names=names,
-            series=without_numbers(path) if order == "numbers" else "",
-            order="model" if all(name.isdigit() for name in names) else order,
-            dialect="pytorch",
+        if not _is_bookkeeping(role, stored):
+            modules[tuple(parts)][role] = stored
+        if key in conversions:
+            notes[tuple(parts)] = conversions[key]
+
+    layers, unwrapped = [], _unwrapped(modules)
+    for module, weights in modules.items():
+        for layer in _layers(unwrapped[module], weights, order):
+            layer.conversion = "; ".join(filter(None, (notes.get(module), layer.conversion)))
+            layers.append(layer)
+    return Contents("pytorch", _as_linear(layers), list(tensors))
+
+
+def _is_bookkeeping(role: str, stored: Stored) -> bool:
+    """A batch norm's count, or the causal mask that GPT-2's attention keeps as a buffer."""
+    is_mask = (
+        role == "bias"
+        and len(stored.shape) == 4
+        and stored.shape[:2] == (1, 1)
+        and stored.shape[2] == stored.shape[3] > 1
+    )
+    return is_mask or role in ("num_batches_tracked", "masked_bias")
+
+
+def _unwrapped(modules: Iterable[Names]) -> dict[Names, Names]:
+    """Modules whose names would become one keep the wrappers that tell them apart."""
+
+    def bare(names: Names) -> Names:
+        return tuple(name for name in names if name not in _WRAPPERS)
+
+    found = {}
+    for group in grouped(modules, bare).values():
+        shared = len(os.path.commonprefix(group))
+        found |= {names: (*bare(names[:shared]), *names[shared:]) for names in group}
+    return found
+
+
+def _layers(names: Names, weights: dict[str, Stored], order: Order) -> Iterator[SavedLayer]:
+    path, scope = "/".join(names), "/".join(names[:-1])
+    layer = functools.partial(
+        SavedLayer,
+        names=names,
+        series=without_numbers(path) if order == "numbers" else "",
+        order=order,
+        dialect="pytorch",
+    )
+    cells: dict[tuple[int, bool], dict[str, Stored]] = collections.defaultdict(dict)
+    for role in list(weights):
+        if match := _RECURRENT.fullmatch(role):
+            cells[int(match[2] or 0), bool(match[3])][match[1]] = weights.pop(role)
+    for (level, backward), cell in sorted(cells.items()):
+        place = f"{path}/l{level}{'_reverse' * backward}".lstrip("/")
+        yield layer(place, path, recurrent=True, backward=backward, holder=scope, **_cell(cell))
+    if weights:
+        yield layer(path, scope, weights, problem=_UNKNOWN * ("parametrizations" in names))
+
+
+def _as_linear(layers: list[SavedLayer]) -> list[SavedLayer]:
+    """GPT-2 keeps its matrices as (in, out). The bias shows it, or for a square one a neighbour."""
+
+    def shape_of(layer: SavedLayer, role: str) -> tuple[int, ...]:
+        return layer.weights[role].shape if role in layer.weights else ()
+
+    def bias_tells(layer: SavedLayer) -> bool:
+        matrix, bias = shape_of(layer, "weight"), shape_of(layer, "bias")
+        return len(matrix) == 2 and matrix[1:] == bias != matrix[:1]
+
+    def transposed(layer: SavedLayer) -> SavedLayer:
+        matrix = derive(shape_of(layer, "weight")[::-1], np.transpose, layer.weights["weight"])
+        return dataclasses.replace(
+            layer, weights=layer.weights | {"weight": matrix}, transposed=True
         )
-        cells: dict[tuple[int, bool], dict[str, Stored]] = collections.defaultdict(dict)
-        for role in list(weights):
-            if match := _RECURRENT.fullmatch(role):
-                cells[int(match[2] or 0), bool(match[3])][match[1]] = weights.pop(role)
-        for (level, backward), cell in sorted(cells.items()):
-            place = f"{path}/l{level}{'_reverse' * backward}".lstrip("/")
-            layers.append(
-                layer(place, scope=path, recurrent=True, backward=backward, **_cell(cell))
-            )
-        if weights:
-            layers.append(layer(path, weights=weights))
-    return Contents("pytorch", layers, list(tensors))
+
+    scopes = {layer.scope for layer in layers if bias_tells(layer)}
+    return [
+        transposed(layer)
+        if bias_tells(layer)
+        or (
+            layer.scope in scopes
+            and layer.name in ("c_proj", "q_attn")
+            and "weight" in layer.weights
+        )
+        else layer
+        for layer in layers
+    ]
 
 
 def _cell(held: dict[str, Stored]) -> dict[str, Any]:
@@ -144,7 +143,7 @@ def _cell(held: dict[str, Stored]) -> dict[str, Any]:
     if any(bias.shape != (width,) for bias in biases):
         return {"weights": held, "problem": "its biases do not fit its matrices"}
     gru = width == 3 * units
-    gates = pytorch.swap_gru_gates if gru else np.asarray
+    gates = forms.swap_gru_gates if gru else np.asarray
     weights = {
         role: derive(held[name].shape[::-1], lambda matrix: gates(matrix.T), held[name])
         for role, name in (("kernel", "weight_ih"), ("recurrent_kernel", "weight_hh"))

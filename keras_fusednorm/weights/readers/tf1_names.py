@@ -25,7 +25,10 @@ _CELL = re.compile(
 # What the RNN helpers put between the user's scope and the cell.
 _WRAPPER = re.compile(r"(stack_bidirectional_rnn|multi_rnn_cell|cell_\d+|fw|bw)")
 _LOOP = re.compile(r"(bidirectional_)?rnn")
-_COUNTERS = re.compile(r"(global_step|beta[12]_power)(_\d+)?")
+_COUNTERS = re.compile(r"((.*/)?(global_step|beta[12]_power|learning_rate)|total|count)(_\d+)?")
+_KERAS_OPTIMIZER = re.compile(
+    r"(training(_\d+)?/)?(Adam|Adamax|Nadam|SGD|RMSprop|Adagrad|Adadelta|Ftrl)(_\d+)?/"
+)
 _ROLES = {"weights": "kernel", "biases": "bias", "depthwise_weights": "depthwise_kernel"}
 _TF0 = {
     "RNN": "rnn",
@@ -53,12 +56,14 @@ _SLOTS = re.compile(
 
 def read(tensors: dict[str, Stored], forget_bias: float | None) -> Contents:
     slots = {key for key in tensors if parent(key) in tensors or _SLOTS.fullmatch(leaf(key))}
+    slots |= set(filter(_KERAS_OPTIMIZER.match, tensors))
+    keras_cells = {parent(key) for key in tensors if leaf(key) == "recurrent_kernel"}
     groups: dict[str, dict[str, Stored]] = collections.defaultdict(dict)
     matches = {}
     for key, tensor in tensors.items():
-        if key in slots or _COUNTERS.fullmatch(leaf(key)):
+        if key in slots or _COUNTERS.fullmatch(key):
             continue
-        if match := _CELL.fullmatch(_modern(key)):
+        if parent(key) not in keras_cells and (match := _CELL.fullmatch(_modern(key))):
             path, role = match["path"], match["role"]
             matches[path] = match
         else:
@@ -80,6 +85,9 @@ def read(tensors: dict[str, Stored], forget_bias: float | None) -> Contents:
             )
         elif match and (converted := cells.from_tf1(weights, match["cell"], forget_bias)):
             layers.append(_cell(path, match["place"], *converted))
+        elif path in keras_cells:
+            layer = cells.by_name_scope(path, weights)
+            layers.append(dataclasses.replace(layer, series=without_numbers(path), order="numbers"))
         elif weights:
             series = without_numbers(path)
             layers.append(
@@ -90,7 +98,13 @@ def read(tensors: dict[str, Stored], forget_bias: float | None) -> Contents:
     layers = [layer for layer in layers if not _repeats_cells(layer, stacks)]
     only_buffers = bool(layers) and all(layer.opaque for layer in layers)
     kind = "tf1-opaque" if only_buffers else "tf1-name"
-    return Contents(kind, layers, list(tensors), has_old_optimizer=bool(slots))
+    for layer in layers:
+        layer.is_old = True
+    contents = Contents(kind, layers, list(tensors), has_old_optimizer=bool(slots))
+    if any("_cell" not in leaf(path) for path in keras_cells):
+        # Keras's cells got name scopes of their own only in TensorFlow 2.2.
+        contents.keras_version, contents.is_tf_keras = (2, 2, 4), True
+    return contents
 
 
 def _modern(key: str) -> str:
@@ -103,7 +117,7 @@ def _modern(key: str) -> str:
 
 
 def _model_order(path: str) -> list[list[object]]:
-    return natural_order(re.sub(r"(^|/)fw/", r"\1aw/", path))  # Forward comes before backward.
+    return natural_order(re.sub(r"(^|/)(fw/|forward_)", r"\1a\2", path))  # Forward comes first.
 
 
 def _cell(path: str, place: str, weights: dict[str, Stored], conversion: str) -> SavedLayer:
@@ -115,9 +129,10 @@ def _cell(path: str, place: str, weights: dict[str, Stored], conversion: str) ->
         parts.pop()
     scope = "/".join(parts)
     series = without_numbers(path)
-    return SavedLayer(
+    layer = SavedLayer(
         path, scope, weights, split(scope), series, True, backward, conversion, order="numbers"
     )
+    return cells.of_tf1(layer)
 
 
 def _is_inner_loop(parts: list[str]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from keras_fusednorm.errors import CheckpointError
 
 Config = dict[str, Any]
+COSINE = "CosineMerge"  # Keras 3 has no layer that computes quite the same.
 
 _CLASSES = {
     "CuDNNLSTM": "LSTM",
@@ -86,8 +87,6 @@ _KERAS1_ARGUMENTS = {
     "b_regularizer": "bias_regularizer",
     "W_constraint": "kernel_constraint",
     "b_constraint": "bias_constraint",
-    "concat_axis": "axis",
-    "dot_axes": "axes",
 }
 _KERAS1_MERGES = {
     "sum": "Add",
@@ -96,20 +95,40 @@ _KERAS1_MERGES = {
     "max": "Maximum",
     "concat": "Concatenate",
     "dot": "Dot",
+    "cos": COSINE,
 }
 
 
-def modern(kind: str, config: Config, keras_version: int) -> tuple[str, Config]:
-    if keras_version < 2:
+def modern(kind: str, config: Config, keras_version: tuple[int, ...]) -> tuple[str, Config]:
+    if kind == "Merge":  # It lasted until Keras 2.1.
+        return _from_merge(config)
+    if keras_version < (2,):
         kind, config = _from_keras1(kind, config)
     renamed = _RENAMED.get(kind, {})
     config = _ADDED.get(kind, {}) | {renamed.get(key, key): value for key, value in config.items()}
     kind = _CLASSES.get(kind, kind)
     if kind == "BatchNormalization" and isinstance(axes := config.get("axis"), list | tuple):
-        if len(axes) != 1:
-            raise refusal(kind, config, f"has axis={list(axes)}, and Keras 3 takes one axis")
-        config["axis"] = axes[0]
+        config["axis"] = axes[0] if len(axes) == 1 else axes
     return kind, config
+
+
+def decode(value: Any) -> Any:
+    """Undoes the ways in which Keras spelled tuples, shapes and arrays in JSON."""
+    if isinstance(value, list):
+        return [decode(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if value.get("class_name") in ("__tuple__", "TensorShape") and "items" in value:
+        return None if value["items"] is None else tuple(decode(value["items"]))
+    if value.get("class_name") in ("__tuple__", "__numpy__") and "config" in value:
+        items = value["config"]
+        items = decode(items["value"] if isinstance(items, dict) else items)
+        return tuple(items) if value["class_name"] == "__tuple__" else items
+    if value.get("class_name") == "__ellipsis__":
+        return ...
+    if value.get("type") == "ndarray":
+        return value["value"]
+    return {key: decode(item) for key, item in value.items()}
 
 
 def refusal(kind: str, config: Config, why: str) -> CheckpointError:
@@ -119,17 +138,21 @@ def refusal(kind: str, config: Config, why: str) -> CheckpointError:
     )
 
 
+def _from_merge(old: Config) -> tuple[str, Config]:
+    mode, config = old.get("mode"), {"name": old.get("name")}
+    if mode == "concat":
+        config["axis"] = old.get("concat_axis", -1)
+    elif mode in ("dot", "cos"):
+        config["axes"] = old.get("dot_axes", -1)
+    return _KERAS1_MERGES.get(mode, "Merge") if isinstance(mode, str) else "Merge", config
+
+
 def _from_keras1(kind: str, old: Config) -> tuple[str, Config]:
     config = {
         _KERAS1_ARGUMENTS.get(key, key): value
         for key, value in old.items()
         if not key.endswith("init") and key not in ("consume_less", "initial_weights")
     }
-    if kind == "Merge":
-        if not isinstance(old["mode"], str) or old["mode"] not in _KERAS1_MERGES:
-            raise refusal(kind, old, "merges by code of its own, which is not run")
-        kept = {"concat": "axis", "dot": "axes"}.get(old["mode"])
-        return _KERAS1_MERGES[old["mode"]], {k: v for k, v in config.items() if k in ("name", kept)}
     if "data_format" in config:
         config["data_format"] = "channels_first" if old["dim_ordering"] == "th" else "channels_last"
     if "nb_row" in config:
@@ -143,6 +166,5 @@ def _from_keras1(kind: str, old: Config) -> tuple[str, Config]:
     if kind == "ZeroPadding2D" and len(sides := config["padding"]) == 4:
         config["padding"] = sides[:2], sides[2:]
     # Its dense layer, like today's, acts on the last axis.
-    return re.sub(r"(Atrous)?Convolution", "Conv", kind).replace(
-        "TimeDistributedDense", "Dense"
-    ), config
+    kind = {"TimeDistributedDense": "Dense", "Deconvolution2D": "Conv2DTranspose"}.get(kind, kind)
+    return re.sub(r"(Atrous)?Convolution", "Conv", kind), config

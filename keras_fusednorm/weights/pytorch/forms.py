@@ -1,6 +1,5 @@
 """How `torch.nn` names and arranges each layer's weights. Loading and saving both read it here."""
 
-import dataclasses
 import math
 import re
 from collections.abc import Iterator
@@ -47,23 +46,25 @@ class Form(NamedTuple):
 
 def forms(target: Target) -> dict[str, Form]:
     """By role, for a layer that is not recurrent. A weight that PyTorch lacks stays as it is."""
-    return {role: _form(target.layer, role, w.shape) for role, w in target.weights.items()}
+    return {role: next(candidates(target, role)) for role in target.weights}
 
 
-def as_modules(targets: list[Target]) -> Iterator[Target]:
-    """A separable convolution is two modules, `depthwise` and `pointwise`."""
-    for target in targets:
-        if not isinstance(target.layer, SEPARABLE):
-            yield target
-            continue
-        first, *rest = target.weights.items()
-        for half, weights in (("depthwise", [first]), ("pointwise", rest)):
-            yield dataclasses.replace(
-                target,
-                weights=dict(weights),
-                names=(*target.names, half),
-                attributes=(*target.attributes, half),
-            )
+def candidates(target: Target, role: str) -> Iterator[Form]:
+    """The forms that a weight may have in a file, with the usual one first."""
+    weight = target.weights[role]
+    usual = _form(target.layer, role, weight.shape)
+    arrangements, rank = [usual], len(usual.merged)
+    if role in ("gamma", "beta", "scale") and rank > 1:
+        channels_first = usual._replace(axes=(rank - 1, *range(rank - 1)))
+        arrangements.insert(0 if target.over_image else 1, channels_first)
+    yield from arrangements
+    if role in ("gamma", "beta") or not is_stock(target.layer):
+        for name in filter(None, (role, weight.attribute)):
+            yield from (form._replace(name=name) for form in arrangements)
+
+
+def is_stock(layer: layers.Layer) -> bool:
+    return type(layer).__module__.startswith("keras.")
 
 
 def swap_gru_gates(value: np.ndarray) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Looks for ways in which a model differs from the saved one, though every weight fits."""

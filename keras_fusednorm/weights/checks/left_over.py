@@ -1,0 +1,68 @@
+"""Finds the weights that belong to what was loaded, but have no place in the model."""
+
+import os
+import re
+from collections.abc import Iterator
+
+from keras_fusednorm.weights.contents import Names, SavedLayer, split
+from keras_fusednorm.weights.doubts import Doubt
+from keras_fusednorm.weights.matching import Matching, family
+from keras_fusednorm.weights.pairing import Pair
+
+_HELPER = re.compile(r"(^|/)(states|\w*(optimizer|metrics?|tracker))(/|$)")
+_OF_A_METRIC = re.compile(r"total|count|total_cm|(true|false)_(positives|negatives)")
+_LISTS = ("layers", "_operations", "_functional")  # What stands between a model and its layers.
+
+
+def doubts(matching: Matching, scope_is_given: bool, strict: bool) -> Iterator[Doubt]:
+    loaded = [pair.saved for pair in matching.pairs]
+    # PEFT moves a layer's own weights down into `base_layer`, beside its adapters.
+    owners = {split(layer.path.removesuffix("/base_layer")) for layer in loaded if _is_plain(layer)}
+    families = {family(layer) for layer in loaded}
+    scope = () if scope_is_given else _loaded_scope(matching.pairs)
+    for layer in filter(_computes, matching.spare):
+        path = split(layer.path)
+        is_extra = {"bias_k", "bias_v"} & layer.weights.keys()  # Of `nn.MultiheadAttention`.
+        if is_extra or any(path[:end] in owners for end in range(1, len(path) + 1)):
+            text = "it is part of a layer that was loaded. If it is an adapter, merge it first."
+        elif not strict:
+            continue
+        elif family(layer) in families:
+            text = (
+                "the file has more layers than the model. Check its depth, or pass `strict=False`."
+            )
+        elif path[: len(scope)] == scope:
+            text = (
+                "the model has no place for it. Add the layer, or pass `scope` or `strict=False`."
+            )
+        else:
+            continue
+        yield Doubt("left_over", repr(layer.path), text)
+
+
+def _is_plain(layer: SavedLayer) -> bool:
+    """A block that has parameters of its own, in contrast, holds other layers by right."""
+    return bool({"weight", "kernel", "embeddings"} & layer.weights.keys())
+
+
+def _computes(layer: SavedLayer) -> bool:
+    """Counters, indices, metrics and a recurrent layer's last states are no part of the function."""
+    shapes = {role: weight.shape for role, weight in layer.weights.items()}
+    is_metric = all(map(_OF_A_METRIC.fullmatch, shapes)) or shapes == {"0": (), "1": ()}
+    if layer.dialect != "pytorch" and (is_metric or _HELPER.search(layer.path)):
+        return False
+    return any(weight.is_float for weight in layer.weights.values())
+
+
+def _loaded_scope(pairs: list[Pair]) -> Names:
+    """The part of the file that stands for the model."""
+    holders = (
+        pair.saved.scope if pair.saved.holder is None else pair.saved.holder for pair in pairs
+    )
+    scope = list(os.path.commonprefix([split(holder) for holder in holders]))
+    # If one layer of the model holds all that was loaded, the model is one level further out.
+    for _ in os.path.commonprefix([pair.target.names[:-1] for pair in pairs]):
+        scope = scope[:-1]
+        while scope and scope[-1] in _LISTS:
+            scope.pop()
+    return tuple(scope)

@@ -1,0 +1,122 @@
+"""PyTorch's tensors by key: in memory, from `torch.save`, or from safetensors."""
+
+import argparse
+import collections
+import contextlib
+import functools
+import pickle
+import re
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from keras_fusednorm.errors import CheckpointError
+from keras_fusednorm.weights import limits
+from keras_fusednorm.weights.contents import Contents, Stored, natural_order
+from keras_fusednorm.weights.readers import state_dict
+from keras_fusednorm.weights.readers.damage import as_damage
+
+_FLOAT8 = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+}
+
+
+def read_mapping(saved: Any) -> Contents:
+    found = dict(_state_dicts(saved, ()))
+    if not found:
+        raise CheckpointError("It holds no state dict. Save `module.state_dict()`.")
+    tensors = {}
+    for wrapper, state in found.items():
+        for key, value in state.items():
+            name = ".".join((*wrapper, key)) if len(found) > 1 else key
+            read = functools.partial(_to_numpy, name, value)
+            tensors[name] = Stored((name,), tuple(value.shape), read, "float" in str(value.dtype))
+    return state_dict.read(tensors, "creation")
+
+
+def read_pickles(files: list[Path]) -> Contents:
+    with _needs("torch"):
+        import torch
+    try:
+        # Training scripts often save their arguments beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            loaded = [torch.load(file, map_location="cpu", weights_only=True) for file in files]
+    except pickle.UnpicklingError as error:
+        if not (found := re.search(r"GLOBAL (\S+)", str(error))):
+            raise
+        raise CheckpointError(
+            f"It holds objects other than tensors, such as {found[1]}, which only running its code "
+            "could open. Where you trust it, load it in PyTorch and save `module.state_dict()`."
+        ) from error
+    return read_mapping(collections.ChainMap(*loaded[::-1]) if len(loaded) > 1 else loaded[0])
+
+
+def read_safetensors(files: list[Path], stack: contextlib.ExitStack) -> Contents:
+    with _needs("safetensors"):
+        import safetensors
+    tensors = {}
+    for file in files:
+        opened = stack.enter_context(safetensors.safe_open(file, framework="numpy"))
+        whole = functools.cache(lambda file=file: dict(safetensors.deserialize(file.read_bytes())))
+        for key in opened.keys():  # noqa: SIM118
+            view = opened.get_slice(key)
+            dtype = view.get_dtype()
+            read = functools.partial(_get_tensor, opened, key, dtype)
+            if dtype in _FLOAT8:  # The library hands these to NumPy only as bytes.
+                read = functools.partial(_get_float8, whole, key)
+            tensors[key] = Stored((key,), tuple(view.get_shape()), read, "F" in dtype)
+    return state_dict.read(
+        {key: tensors[key] for key in sorted(tensors, key=natural_order)}, "numbers"
+    )
+
+
+@contextlib.contextmanager
+def _needs(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f'This file needs {extra}: `pip install "keras-fusednorm[{extra}]"`', name=extra
+        ) from error
+
+
+def _state_dicts(
+    saved: Any, names: tuple[str, ...], seen: set[int] | None = None
+) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    """A training checkpoint has them under names of its own, beside the epoch and the optimizer."""
+    seen = set() if seen is None else seen
+    if not isinstance(saved, Mapping) or "param_groups" in saved or id(saved) in seen:
+        return
+    seen.add(id(saved))
+    limits.check_nesting(len(names))
+    tensors = {k: v for k, v in saved.items() if isinstance(k, str) and hasattr(v, "shape")}
+    inner = [found for k, v in saved.items() for found in _state_dicts(v, (*names, str(k)), seen)]
+    if tensors and (not inner or any("." in key for key in tensors)):
+        yield names, tensors
+    yield from inner
+
+
+def _to_numpy(key: str, value: Any) -> np.ndarray:
+    with as_damage(f"{key!r} cannot be read", "It must be a dense tensor that has values"):
+        if not hasattr(value, "detach"):
+            return np.asarray(value)
+        if not hasattr(ml_dtypes, str(value.dtype).removeprefix("torch.")):
+            return value.numpy(force=True)
+        return value.float().numpy(force=True)
+
+
+def _get_tensor(file: Any, key: str, dtype: str) -> np.ndarray:
+    with as_damage(f"{key!r}, of dtype {dtype}, cannot be read", "Save it in a wider dtype"):
+        return file.get_tensor(key)
+
+
+def _get_float8(whole: Callable[[], dict[str, Any]], key: str) -> np.ndarray:
+    tensor = whole()[key]
+    values = np.frombuffer(tensor["data"], _FLOAT8[tensor["dtype"]])
+    return values.reshape(tensor["shape"]).astype("float32")
