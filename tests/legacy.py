@@ -19,6 +19,7 @@ class Case:
     def __init__(self, name):
         self.facts = json.loads((FOLDER / name / "case.json").read_text())
         self.path, self.io = FOLDER / name / self.facts["path"], np.load(FOLDER / name / "io.npz")
+        self.forget_bias = 0.0 if name.startswith("tf18_object_lstm") else None  # It names no cell.
         if self.path.suffix != ".h5":
             pytest.importorskip("tensorflow")
 

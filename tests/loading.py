@@ -1,7 +1,4 @@
-"""Writes files for `load_weights`, and checks that it is loud."""
-
-import contextlib
-import warnings
+"""Writes files for `load_weights`, and checks that it refuses."""
 
 import numpy as np
 import pytest
@@ -12,17 +9,12 @@ from tests.helpers import assert_same
 
 
 def refused(model, path, message, error=kf.CheckpointError, **options):
+    """Returns the whole message."""
     before = model.get_weights()
-    with pytest.raises(error, match=message):
+    with pytest.raises(error, match=message) as caught:
         kf.load_weights(model, path, **options)
     assert_same(model.get_weights(), before)
-
-
-@contextlib.contextmanager
-def no_doubts():
-    with warnings.catch_warnings():
-        warnings.simplefilter("error", kf.LoadWarning)
-        yield
+    return str(caught.value)
 
 
 def write_tf1(prefix, tensors):

@@ -8,6 +8,7 @@ import statistics
 import struct
 import subprocess
 import sys
+from pathlib import Path
 
 import h5py
 import keras
@@ -86,7 +87,11 @@ def test_bench_times_a_model_of_the_users(cli, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("arguments", [["--help"], ["--version"], ["inspect", H5]])
 def test_the_command_prints_only_its_own_words(arguments):
-    command = [sys.executable, "-m", "keras_fusednorm", *map(str, arguments)]
+    command = [
+        sys.executable,
+        Path(sys.executable).with_name("keras-fusednorm"),
+        *map(str, arguments),
+    ]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("TF_")}
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=True)
     assert result.stdout and not result.stderr
@@ -111,6 +116,7 @@ def test_inspect(cli, name):
 def test_convert(cli, name, tmp_path):
     case, out = legacy.Case(name), tmp_path / "out.weights.h5"
     options = ["--scope", case.facts["scope"]] if "two_scopes" in name else []
+    options += [] if case.forget_bias is None else ["--forget-bias", case.forget_bias]
     if ("_bn_" in name and "h5_model" not in name) or "opaque" in name:
         assert "--model" in cli("convert", case.path, out, status=1)
         case.model("packed").save(tmp_path / "m.keras")

@@ -76,17 +76,28 @@ def test_graphs():
     graph = internals.functional_of(model)
     assert hasattr(graph, internals.RUN_GRAPH) and len(internals.input_layer_of(model)) == 1
     assert [node.operation for node in internals.nodes(graph)] == [first, second]
-    assert internals.maker_of(internals.first_input(second)) is first
+    assert list(internals.build_shapes(first).values()) == [(None, 2)]
     assert keras.tree.flatten(internals.outputs_of(graph)) == graph.outputs
     values = {id(keras.tree.flatten(internals.inputs_of(graph))[0]): array((1, 2))}
     y = internals.call_node(internals.nodes(graph)[0], values, lambda layer: layer)
     assert_close(y, first(array((1, 2))))
 
 
+def test_a_frozen_layer_knows_what_it_would_train():
+    stack((2,), norm := layers.BatchNormalization(trainable=False))
+    assert [variable.name for variable in internals.could_train(norm)] == ["gamma", "beta"]
+
+
+def test_variables_without_memory():
+    with keras.StatelessScope(initialize_variables=False), internals.unborn_variables() as made:
+        stack((10**6,), layers.Dense(10**6))
+    assert [tuple(variable.shape) for variable in made] == [(10**6, 10**6), (10**6,)]
+
+
 def test_copies():
     (dense := layers.Dense(2, kernel_regularizer="l2"))(keras.Input((2,)))
     alias, copy = internals.alias_of(dense), internals.copy_of_variable(dense.kernel)
-    assert alias.kernel is dense.kernel and internals.first_input(alias) is None
+    assert alias.kernel is dense.kernel and not hasattr(alias, "output")
     assert copy is not dense.kernel and copy.regularizer is dense.kernel.regularizer
     internals.inherit(blank := internals.blank_like(dense), dense, lambda item: item)
     assert_close(blank(array((1, 2))), dense(array((1, 2))))

@@ -11,7 +11,7 @@ import pytest
 import keras_fusednorm as kf
 from keras_fusednorm.rewrites.graph import walk
 from tests.helpers import PUBLIC, array, assert_close, python
-from tests.loading import no_doubts, scramble_old
+from tests.loading import scramble_old
 
 k, tf = pytest.importorskip("tf_keras"), pytest.importorskip("tensorflow")
 L = k.layers
@@ -132,10 +132,9 @@ def data_for(old):
     return tf.nest.pack_sequence_as(old.input, [values(*item) for item in enumerate(old.inputs)])
 
 
-def check(old, **options):
-    scramble_old(old).save("old.h5")
-    with no_doubts():
-        new = kf.load_model("old.h5", **options)
+def check(old, path="old.h5", **options):
+    scramble_old(old).save(path)
+    new = kf.load_model(path, **options)
     x = data_for(old)
     expected = [y.numpy() for y in tf.nest.flatten(old(x, training=False))]
     assert_close(keras.tree.flatten(new(x, training=False)), expected)
@@ -204,13 +203,31 @@ GRAPHS = {
     "causal attention": lambda x: L.MultiHeadAttention(2, 2)(
         x, x, use_causal_mask=True, return_attention_scores=True
     ),
+    "namesakes": lambda x: [
+        tf.image.transpose(tf.expand_dims(x, -1)),
+        tf.linalg.matrix_transpose(x),
+        tf.nn.softmax(x, axis=None)[:, 1:],
+    ],
+    "values that Keras 3 forbids": lambda x: L.LeakyReLU(-0.5)(L.GaussianNoise(3.0)(x)),
     "synchronized": lambda x: L.experimental.SyncBatchNormalization()(x),
 }
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_graphs(name):
-    check(k.Model(x := k.Input(STEPS), GRAPHS[name](x)))
+@pytest.mark.parametrize("path", ["old.h5", "old.keras"])
+def test_graphs(name, path):
+    if (name, path) == ("arithmetic", "old.keras"):
+        pytest.skip("Keras 2 writes no ellipsis into such a file")
+    check(k.Model(x := k.Input(STEPS), GRAPHS[name](x)), path)
+
+
+@pytest.mark.parametrize("function", [tf.image.flip_left_right, tf.compat.v1.where, tf.linalg.inv])
+def test_a_function_that_is_not_mapped_is_refused(function):
+    x = k.Input((4, 4, 4))
+    arguments = (x > 0, x, -x) if function is tf.compat.v1.where else (x,)
+    k.Model(x, function(*arguments)).save("old.h5")
+    with pytest.raises(kf.CheckpointError, match="not translated"):
+        kf.load_model("old.h5")
 
 
 @pytest.mark.parametrize("first", ["LSTM", "Bidirectional", "Sequential", "Functional"])
@@ -344,8 +361,7 @@ def test_a_keras_1_model_from_theano():
             "Dense": dict(zip("Wb", dense)),
         },
     )
-    with pytest.warns(kf.LoadWarning, match="Theano"):
-        assert_close(kf.load_model("old.h5")(x := data_for(old)), old(x).numpy())
+    assert_close(kf.load_model("old.h5")(x := data_for(old)), old(x).numpy())
 
 
 REAL = ["waste/keras_model.h5", "traffic/lstm.h5", "poreplex/demux-tetra-r4.hdf5"]

@@ -26,7 +26,6 @@ from tests.helpers import (
 from tests.loading import refused, write_checkpoint, write_tf1
 
 TEXTGENRNN = PUBLIC / "textgenrnn"
-pytestmark = pytest.mark.filterwarnings("ignore::keras_fusednorm.LoadWarning")
 
 
 def test_there_are_cases():
@@ -39,12 +38,12 @@ def test_every_legacy_case(name):
     convnet = case.facts["architecture"]["family"] == "convnet"
     for kind in ("stock", "packed", "fused")[: 3 if convnet else 2]:
         model = case.model(kind)
-        report = kf.load_weights(model, case.path, case.facts["scope"])
+        report = kf.load_weights(model, case.path, case.facts["scope"], case.forget_bias)
         assert (report.format, report.missing) == (case.facts["format"], [])
         case.check(model)
     if "two_scopes" not in name:  # With nothing to go by but the file.
         model = case.model("packed", named=False)
-        kf.load_weights(model, case.path)
+        kf.load_weights(model, case.path, forget_bias=case.forget_bias)
         case.check(model)
 
 
@@ -90,7 +89,7 @@ def test_textgenrnn(kind):
 
     stack = kf.PackedLSTM(128, 2, return_sequences=True)
     stack.build((None, 40, 100))
-    assert len(kf.load_weights(stack, path).left_over) == 4
+    assert len(kf.load_weights(stack, path, strict=False).left_over) == 4
     np.testing.assert_allclose(wide(stack(expected["x"])), expected["rnn_2"], atol=1e-4)
 
 
@@ -113,6 +112,13 @@ def test_forget_bias():
     assert_close(
         default.get_weights()[2] - given_half.get_weights()[2], np.repeat([0, 0.75, 0, 0], 6)
     )
+
+
+def test_a_forget_bias_that_has_to_be_assumed_is_a_guess():
+    case = legacy.Case("tf18_object_lstm_1l")
+    refused(model := case.model(), case.path, "forget_bias=0 is assumed")
+    assert kf.load_weights(model, case.path, accept="guess").guesses
+    case.check(model)
 
 
 def test_paths_as_people_give_them(tmp_path, monkeypatch):
@@ -366,5 +372,6 @@ def test_other_keras_2_models(format, tmp_path):
     path = str(tmp_path / {"h5": "m.h5", "tf": "m", "savedmodel": "saved"}[format])
     source.save(path) if format == "savedmodel" else source.save_weights(path)
     target = build(keras, [kf.PackedGRU(2, 2, True, True)])
-    kf.load_weights(target, path)
+    # An .h5 file of weights alone does not tell which layers of a nested model were frozen.
+    kf.load_weights(target, path, accept=["guess"] * (format == "h5"))
     assert_close(target(array((2, 5, 4))), source(array((2, 5, 4))).numpy())

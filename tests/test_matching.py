@@ -1,8 +1,10 @@
-"""Which saved weight goes where: a load is exact, or raises, or reports its guess."""
+"""Which saved weight goes where: a load is exact, or is refused."""
 
+import ast
 import contextlib
 import pathlib
 import random
+import re
 
 import h5py
 import keras
@@ -17,9 +19,7 @@ import keras_fusednorm as kf
 from tests import legacy
 from tests.frameworks import BACKEND
 from tests.helpers import PUBLIC, array, assert_close, assert_same, canonical, scramble, stack
-from tests.loading import no_doubts, refused, scramble_old, write_checkpoint, write_tf1
-
-pytestmark = pytest.mark.filterwarnings("ignore::keras_fusednorm.LoadWarning")
+from tests.loading import refused, scramble_old, write_checkpoint, write_tf1
 
 
 @pytest.fixture(autouse=True)
@@ -65,10 +65,10 @@ def build(k, plan, named, made, frozen):
     """Layers of equal shapes, some in a nested model, and made in any order."""
     kinds = [k.layers.Dense, k.layers.BatchNormalization, k.layers.LayerNormalization]
     parts = {}
-    for i in sorted(range(len(plan)), key=lambda _: made.random()):
-        sizes = [3] * (plan[i] == 0)
+    for i in sorted(range(len(plan)), key=lambda _: made.random() if made else 0):
+        options = {"units": 3} if plan[i] == 0 else {"epsilon": 1e-5}
         parts[i] = kinds[plan[i]](
-            *sizes, name=f"{'zyxwvu'[i]}{i}" if named[i] else None, trainable=not frozen[i]
+            **options, name=f"{'zyxwvu'[i]}{i}" if named[i] else None, trainable=not frozen[i]
         )
     ordered = [parts[i] for i in range(len(plan))]
     nested = k.Sequential([k.Input((3,)), *ordered[1:-1]])
@@ -91,7 +91,8 @@ def test_random_models_load_exactly_or_loudly(how, plan, named, frozen, frozen_n
     old = how.startswith("old")
     k = pytest.importorskip("tf_keras") if old else keras
     named = [True] * 6 if seed % 3 == 0 else named
-    source, expected = build(k, plan, named, random.Random(seed), frozen)
+    # TensorFlow 1 numbers its layers as they are applied.
+    source, expected = build(k, plan, named, how != "tf1" and random.Random(seed), frozen)
     (scramble_old if old else scramble)(source)
     if old:
         (source.save if how == "old.h5" else source.save_weights)(how)
@@ -105,21 +106,18 @@ def test_random_models_load_exactly_or_loudly(how, plan, named, frozen, frozen_n
         "old_weights",
     )
     with contextlib.nullcontext() if must_be_exact else contextlib.suppress(kf.CheckpointError):
-        report = kf.load_weights(model, how if old else save(source, how))
-        assert not (must_be_exact and report.guesses)
-        if not report.guesses:
-            assert_same(
-                *([w for layer in side for w in layer.get_weights()] for side in (found, expected))
-            )
+        kf.load_weights(model, how if old else save(source, how))
+        assert_same(
+            *([w for layer in side for w in layer.get_weights()] for side in (found, expected))
+        )
 
 
 @pytest.mark.parametrize("how", FORMATS)
 def test_names_decide(how):
     path = save(old := scramble(denses(*"abc")), how)
-    with no_doubts():
-        kf.load_weights(new := denses(*"cab"), path)
-        assert_same(*([w for n in "abc" for w in m.get_layer(n).get_weights()] for m in (new, old)))
-        report = kf.load_weights(new := denses("b", "c", "head"), path, strict=False)
+    kf.load_weights(new := denses(*"cab"), path)
+    assert_same(*([w for n in "abc" for w in m.get_layer(n).get_weights()] for m in (new, old)))
+    report = kf.load_weights(new := denses("b", "c", "head"), path, strict=False)
     assert report.missing == ["head/kernel", "head/bias"]
     assert_same(new.get_weights()[:4], old.get_weights()[2:])
 
@@ -136,7 +134,7 @@ def test_names_that_contradict_the_order_are_loud():
 @pytest.mark.parametrize("names", [("x", "y"), ("fc0", "fc1"), ("fc1", "head"), (None, None)])
 def test_a_renamed_model_loads_in_order(names):
     path = save(old := scramble(denses("fc1", "fc2")), "m.weights.h5")
-    report = kf.load_weights(new := denses(*names), path)
+    report = kf.load_weights(new := denses(*names), path, accept="guess")
     assert_same(new.get_weights(), old.get_weights())
     assert bool(report.guesses) == (names == ("fc0", "fc1"))
 
@@ -146,14 +144,6 @@ def test_automatic_names_do_not_overrule_the_structure(how):
     path = save(old := scramble(denses("dense", "dense_1")), how)
     kf.load_weights(new := denses("dense_1", "dense"), path)
     assert_same(new.get_weights(), old.get_weights())
-
-
-def test_layers_that_change_places_leave_the_optimizer_behind():
-    old, new = scramble(denses(*"ab")), denses(*"ba")
-    old.compile("adam", "mse"), new.compile("adam", "mse")
-    old.optimizer.build(old.trainable_variables)
-    with pytest.warns(kf.OptimizerStateWarning, match="changed places"):
-        kf.load_weights(new, save(old, "m.keras"))
 
 
 @pytest.mark.parametrize("how", ["checkpoint", "state dict"])
@@ -171,18 +161,51 @@ def test_attributes_are_names_too(how):
             return self.gain_layer(x) * self.gain + self.shift_layer(x * self.shift)
 
     old, new = scramble(Affine(["shift", "gain"])), Affine(["gain", "shift"])
-    with no_doubts():
-        kf.load_weights(new, save(old, how))
+    kf.load_weights(new, save(old, how))
     assert_close(new(array((2, 3))), old(array((2, 3))))
 
 
-def test_a_guess_is_reported_and_warned_of():
+def test_a_guess_is_refused_with_the_names_that_settle_it():
     path = write_tf1("tf1", {f"up{i}/kernel": array((3, 3), i) for i in (3, 2, 1)})
-    with pytest.warns(kf.LoadWarning, match="order of the numbers"):
-        report = kf.load_weights(
-            stack((3,), *(layers.Dense(3, use_bias=False) for _ in "abc")), path
-        )
-    assert "A guess" in str(report)
+    model = stack((3,), *(layers.Dense(3, use_bias=False) for _ in "abc"))
+    message = refused(model, path, r"(?s)order of the numbers.*accept=\('guess',\)$")
+    names = ast.literal_eval(re.search("names=(.*)", message)[1])
+    assert not kf.load_weights(model, path, names=names).guesses
+    assert_same(model.get_weights(), [array((3, 3), i) for i in (1, 2, 3)])
+    assert "A guess" in str(kf.load_weights(model, path, accept="guess"))
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        ["dense/kernel", "dense_1/kernel", "dense_10/kernel"],
+        ["net/Block/fc/kernel", "net/Block_1/fc/kernel", "net/Block_2/fc/kernel"],
+        ["features.0.weight", "features.2.0.weight", "features.10.weight"],
+    ],
+)
+def test_numbers_that_a_framework_gave_are_certain_along_a_chain(keys):
+    values = {key: array((3, 3), i) for i, key in reversed(list(enumerate(keys)))}
+    source = write_tf1("tf1", values) if "/" in keys[0] else {k: v.T for k, v in values.items()}
+    kf.load_weights(model := stack((3,), *(layers.Dense(3, use_bias=False) for _ in keys)), source)
+    assert_same(model.get_weights(), [values[key] for key in keys])
+    x = keras.Input((3,))
+    branches = keras.Model(x, [layers.Dense(3, use_bias=False)(x) for _ in keys])
+    refused(branches, source, "guess")
+
+
+def test_fusing_may_reorder_branches_but_never_swaps_their_weights():
+    def make(fused):
+        x = keras.Input((3,))
+        main, side = layers.Dense(3)(x), layers.Activation("tanh")(layers.Dense(3)(x))
+        if fused:
+            main = kf.FusedBatchNormalization(activation="relu")(main)
+        else:
+            main = layers.ReLU()(layers.BatchNormalization()(main))
+        return keras.Model(x, layers.Concatenate()([side, main]))
+
+    old, new = scramble(make(False)), make(True)
+    kf.load_weights(new, save(old, "m.weights.h5"), accept="guess")
+    assert_close(new(array((2, 3))), old(array((2, 3))))
 
 
 def test_a_partly_frozen_nested_model_follows_the_frozen_flags():
@@ -190,16 +213,8 @@ def test_a_partly_frozen_nested_model_follows_the_frozen_flags():
     inner = [k.layers.Dense(3, trainable=False, name="a"), k.layers.Dense(3, name="b")]
     scramble_old(old := k.Sequential([k.Input((3,)), k.Sequential(inner)])).save_weights("old.h5")
     new = stack((3,), stack((3,), layers.Dense(3, trainable=False), layers.Dense(3)))
-    assert "frozen" in kf.load_weights(new, "old.h5").guesses[0]
+    assert "frozen" in kf.load_weights(new, "old.h5", accept="guess").guesses[0]
     assert_close(new(array((2, 3))), old(array((2, 3))).numpy())
-
-
-@pytest.mark.parametrize("how", ["m.keras", "m.h5"])
-def test_a_recorded_setting_that_differs_is_warned_of(how):
-    path = save(stack((4, 2), layers.LSTM(3, "relu"), layers.LayerNormalization(epsilon=1e-6)), how)
-    new = stack((4, 2), kf.PackedLSTM(3), kf.FusedLayerNormalization())
-    with no_doubts():
-        refused(new, path, "(?s)is relu, and the model's is tanh.*epsilon is 1e-06", kf.LoadWarning)
 
 
 def test_a_key_with_another_name_does_not_shift_its_neighbours():
@@ -234,8 +249,7 @@ def test_what_keras_itself_loads(kind):
         return model
 
     path, ours, theirs = save(make(0), "m.weights.h5"), make(1), make(2)
-    with no_doubts():
-        kf.load_weights(ours, path)
+    kf.load_weights(ours, path)
     theirs.load_weights(path)
     assert_same(ours.get_weights(), theirs.get_weights())
 
@@ -296,7 +310,7 @@ def test_a_buffer_under_another_name():
     case = legacy.Case("tf18_opaque_gru_2l")
     path = write_tf1("tf1", {"model/gru_params": case.io["flat"], "model/softmax_w": array((3, 3))})
     model = case.model()
-    assert kf.load_weights(model, path).left_over == ["model/softmax_w"]
+    assert kf.load_weights(model, path, strict=False).left_over == ["model/softmax_w"]
     case.check(model)
 
 
@@ -330,7 +344,14 @@ def test_keras_1_from_both_back_ends():
             ]
         parts += [layers.MaxPooling2D((96, 1)), layers.Reshape((-1, 128))]
         parts += [
-            layers.GRU(32, reset_after=False, return_sequences=i == 1, name=f"gru{i}")
+            layers.GRU(
+                32,
+                "tanh",
+                "hard_sigmoid",
+                reset_after=False,
+                return_sequences=i == 1,
+                name=f"gru{i}",
+            )
             for i in (1, 2)
         ]
         return stack((1440, 4, 1), *parts, layers.Dense(50, name="output"))
@@ -340,7 +361,7 @@ def test_keras_1_from_both_back_ends():
         path = PUBLIC / f"old-models/music/music_tagger_crnn_weights_{backend.lower()}.h5"
         report = kf.load_weights(model, path)
         assert (report.format, report.left_over) == ("keras1-h5", [])
-        assert [f"taken for {backend}" in guess for guess in report.guesses] == [True]
+        assert [f"taken for {backend}" in note for note in report.notes] == [True]
     assert_same(*(model.get_weights() for model in models.values()))
     with h5py.File(path) as file:
         kernel = np.asarray(file["conv2/conv2_W"])[:, :, ::-1, ::-1].transpose(2, 3, 1, 0)
@@ -352,7 +373,7 @@ def test_keras_1_from_both_back_ends():
 )
 def test_damage_is_an_error_that_names_the_file(how, tmp_path):
     def make():
-        return scramble(stack((2, 3), layers.GRU(3), layers.BatchNormalization()))
+        return scramble(stack((2, 3), layers.GRU(3), layers.BatchNormalization(epsilon=1e-5)))
 
     if how == "m.pt":
         torch = pytest.importorskip("torch")

@@ -3,6 +3,7 @@
 import json
 import os
 
+import keras
 import numpy as np
 import pytest
 import safetensors.numpy
@@ -10,7 +11,7 @@ from keras import layers
 
 import keras_fusednorm as kf
 from tests.helpers import array, assert_close, assert_same, scramble, stack
-from tests.loading import no_doubts, refused
+from tests.loading import refused
 
 torch = pytest.importorskip("torch")
 nn = torch.nn
@@ -132,8 +133,7 @@ def test_there_and_back(name):
             return module(torch.tensor(x))[0].detach().numpy()
         return module(torch.tensor(x).movedim(-1, 1)).movedim(1, -1).detach().numpy()
 
-    with no_doubts():
-        kf.load_weights(model, module.state_dict())
+    kf.load_weights(model, module.state_dict())
     assert_close(model(x), run(module))
     other = nn.ModuleDict({"part": make()}).eval()
     names = {"part": [layer.name for layer in model.layers if layer.weights]}
@@ -201,8 +201,7 @@ def test_files_as_people_save_them(how, tmp_path):
         }.get(how, state)
         torch.save(saved, path, _use_new_zipfile_serialization=how != "legacy")
     model = stack((3,), layers.Dense(3, name="block_a"), layers.Dense(3, name="block_b"))
-    with no_doubts():
-        assert kf.load_weights(model, path).format == "pytorch"
+    assert kf.load_weights(model, path).format == "pytorch"
     assert_same(
         [layer.kernel for layer in model.layers],
         [state[f"block.{n}.weight"].numpy().T for n in "ab"],
@@ -234,15 +233,162 @@ def test_what_does_not_fit_is_refused():
         kf.to_state_dict(stack((5, 3), layers.GRU(3, reset_after=False)))
 
 
-def test_the_report_warns_of_what_a_state_dict_cannot_say():
-    net = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.BatchNorm2d(2), nn.Flatten(), nn.Linear(8, 8))
-    parts = [
-        layers.Conv2D(2, 3, 2, "same"),
-        layers.BatchNormalization(),
-        layers.Flatten(),
+def test_what_a_state_dict_cannot_say_is_refused_all_at_once():
+    net = nn.Sequential(nn.Conv2d(1, 2, 3, 2, 1), nn.BatchNorm2d(2), nn.RMSNorm(2), nn.Linear(2, 8))
+    model = stack(
+        (4, 4, 1),
+        layers.Conv2D(2, 3, 2, "same", name="conv"),
+        layers.BatchNormalization(name="batch"),
+        layers.AveragePooling2D(3, 1, "same", name="pool"),
+        layers.RMSNormalization(name="rms"),
         layers.Dense(8),
-    ]
-    with pytest.warns(kf.LoadWarning):
-        report = kf.load_weights(stack((4, 4, 1), *parts), net.state_dict())
-    assert all(word in str(report) for word in ("epsilon", "momentum", "same", "flatten", "square"))
-    assert len(report.warnings) == 4 and not report.guesses
+    )
+    message = refused(model, net.state_dict(), r"accept=\('epsilon', 'padding'\)$")
+    assert all(f" {name}: " in message for name in ("conv", "batch", "pool", "rms"))
+    assert "momentum" not in message
+    refused(model, net.state_dict(), "unevenly", accept="epsilon")
+    report = kf.load_weights(model, net.state_dict(), accept=("epsilon", "padding"))
+    assert len(report.warnings) == 5 and "momentum" in report.warnings[-1]
+    refused(model, net.state_dict(), "takes any of", ValueError, accept="everything")
+
+
+@pytest.mark.parametrize(
+    ("make", "kind"),
+    [
+        (lambda **o: layers.LSTM(3, **o), {"recurrent_activation": "hard_sigmoid"}),
+        (lambda **o: kf.PackedGRU(3, **o), {"activation": "relu"}),
+        (lambda **o: layers.SimpleRNN(3, **o), {"go_backwards": True}),
+        (lambda **o: layers.LayerNormalization(center=False, **NORM, **o), {"rms_scaling": True}),
+    ],
+)
+def test_what_no_module_computes_is_refused_both_ways(make, kind):
+    state, model = (
+        kf.to_state_dict(stack((5, 3), make(name="a"))),
+        stack((5, 3), make(name="a", **kind)),
+    )
+    refused(model, state, "PyTorch")
+    with pytest.raises(kf.CheckpointError, match="PyTorch"):
+        kf.to_state_dict(model)
+    assert kf.to_state_dict(model, accept=("activation", "setting")).keys() == state.keys()
+
+
+REPARAMETRIZED = {
+    "weight_norm": lambda m: nn.utils.parametrizations.weight_norm(m),
+    "weight_norm on one axis": lambda m: nn.utils.weight_norm(m, dim=1),
+    "weight_norm on all": lambda m: nn.utils.weight_norm(m, dim=None),
+    "spectral_norm": lambda m: nn.utils.parametrizations.spectral_norm(m),
+    "old spectral_norm": lambda m: nn.utils.spectral_norm(m),
+    "pruned": lambda m: pytest.importorskip("torch.nn.utils.prune").l1_unstructured(m, "weight", 5),
+}
+
+
+@pytest.mark.parametrize("name", REPARAMETRIZED)
+@pytest.mark.parametrize("kind", ["Conv1D", "Conv1DTranspose"])
+def test_a_weight_that_pytorch_computes(name, kind):
+    plain = (nn.Conv1d if kind == "Conv1D" else nn.ConvTranspose1d)(4, 4, 3)
+    module, x = random_values(REPARAMETRIZED[name](plain)), array((2, 5, 4))
+    kf.load_weights(model := stack((5, 4), getattr(layers, kind)(4, 3)), module.state_dict())
+    assert_close(model(x), module(torch.tensor(x).mT).mT.detach().numpy())
+
+
+class Gain(keras.Layer):
+    def __init__(self, role, **kwargs):
+        super().__init__(**kwargs)
+        self.role = role
+
+    def build(self, shape):
+        self.vector = self.add_weight(shape[-1:], name=self.role)
+
+    def call(self, x):
+        return x * self.vector
+
+
+def test_parameters_of_ones_own_go_in_and_out():
+    keys = ["ls.gamma", "block.gamma_1", "block.gamma_2", "gain"]
+    state = {key: array(4, seed) for seed, key in enumerate(keys)}
+    model = stack(
+        (4,), *(Gain("gamma", name=n) for n in ("gain", "block_gamma_2", "block_gamma_1", "ls"))
+    )
+    kf.load_weights(model, state)
+    assert_same(model.get_weights(), list(state.values())[::-1])
+    assert_same([kf.to_state_dict(model)[key] for key in keys], list(state.values()))
+
+
+@pytest.mark.parametrize(
+    "wrapper", ["module", "_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"]
+)
+def test_wrappers_are_seen_through_but_never_make_two_keys_one(wrapper):
+    a, b = array((3, 3), 1), array((3, 3), 2)
+    model = stack((3,), *(layers.Dense(3, use_bias=False, name=n) for n in ("x_a", "x_b")))
+    kf.load_weights(model, {f"x.b.{wrapper}.weight": b, f"{wrapper}.x.{wrapper}.a.weight": a})
+    assert_same(model.get_weights(), [a.T, b.T])
+    one = stack((3,), layers.Dense(3, use_bias=False, name="fc"))
+    twice = {"module.fc.weight": a, f"module.{wrapper}.fc.weight": b}
+    refused(one, twice, f"left_over: '{wrapper}/fc'")
+    kf.load_weights(one, twice, strict=False)
+    assert_same(one.get_weights(), [a.T])
+
+
+def test_names_as_a_function_and_back_out():
+    net = random_values(
+        nn.ModuleDict({"last": nn.Linear(3, 3), "body": nn.Sequential(nn.Linear(3, 3))})
+    )
+    model = stack(
+        (3,), layers.Normalization(name="scaling"), *(layers.Dense(3, name=n) for n in "ab")
+    )
+    rename = {"body.0": "a", "last": "b"}.get
+    with pytest.raises(ValueError, match="cannot be run backwards"):
+        kf.to_state_dict(model, rename, skip="scaling")
+    kf.load_weights(model, net.state_dict(), strict=False, names=rename)
+    with pytest.raises(NotImplementedError, match=r"skip=\['scaling'\]"):
+        kf.to_state_dict(model, rename)
+    state = kf.to_state_dict(model, rename, skip="scaling")
+    assert state.keys() == net.state_dict().keys()
+    assert_same(
+        [state[key] for key in net.state_dict()], [v.numpy() for v in net.state_dict().values()]
+    )
+
+
+def test_a_partial_load_fills_a_wrapped_backbone_and_keeps_its_dots():
+    names = ("bn1", "layer1.0.bn1", "layer1.1.bn1")
+    state = {
+        f"{name}.{role}": np.abs(array(4, seed))
+        for seed, name in enumerate(names)
+        for role in ("weight", "bias", "running_mean", "running_var")
+    }
+    base = stack(
+        (4,), *(layers.BatchNormalization(name=n.replace(".", "_"), **BATCH) for n in names)
+    )
+    model = stack((4,), base, layers.Dense(2, name="head"))
+    report = kf.load_weights(model, state | {"fc.weight": array((9, 4))}, strict=False)
+    assert report.missing == ["head/kernel", "head/bias"]
+    assert_same(base.get_weights(), list(state.values()))
+    assert kf.to_state_dict(model, {"": base.name}).keys() > state.keys()
+
+
+def test_narrow_floats(tmp_path):
+    from safetensors.torch import save_file
+
+    state = {
+        key: value.to(torch.float8_e4m3fn) for key, value in nn.Linear(4, 3).state_dict().items()
+    }
+    save_file(state, tmp_path / "m.safetensors")
+    kf.load_weights(model := stack((4,), layers.Dense(3, dtype="bfloat16", name="fc")), tmp_path)
+    back = tensors(kf.to_state_dict(model))
+    assert all(torch.equal(back[f"fc.{key}"], value.float()) for key, value in state.items())
+    refused(
+        model, state | {"weight_scale": torch.ones(())}, "left_over: 'weight_scale'", strict=False
+    )
+
+
+def test_a_sound_file_that_is_not_read_is_not_called_damaged(tmp_path):
+    net, model = nn.Linear(4, 3), stack((4,), layers.Dense(3))
+    torch.jit.script(net).save(tmp_path / "script")
+    torch.export.save(torch.export.export(net, (torch.ones(1, 4),)), tmp_path / "program.pt2")
+    torch.save(net, tmp_path / "module")
+    np.savez(tmp_path / "arrays.npz", np.ones(3))
+    (tmp_path / "graph.onnx").write_bytes(b"\x08\x07\x12\x07pytorch")
+    for file in tmp_path.iterdir():
+        assert "damaged" not in refused(model, file, "state_dict|not a checkpoint").removeprefix(
+            str(file)
+        )

@@ -1,10 +1,11 @@
-"""The commands and their options. Nothing here waits for a framework to load."""
+"""The commands and their options."""
 
 import argparse
 from pathlib import Path
 
 import keras_fusednorm
 from keras_fusednorm.cli.bench.suites import BACKENDS, SUITES
+from keras_fusednorm.weights.doubts import KINDS
 
 
 def parser() -> argparse.ArgumentParser:
@@ -14,6 +15,7 @@ def parser() -> argparse.ArgumentParser:
     for name, add in {
         "demo": _demo,
         "bench": _bench,
+        "explain": _explain,
         "inspect": _inspect,
         "convert": _convert,
     }.items():
@@ -62,6 +64,13 @@ def _bench(command: argparse.ArgumentParser) -> None:
         "--json", nargs="?", const="-", metavar="FILE",
         help="also write JSON, to FILE or to standard output",
     )  # fmt: skip
+    _add_model_options(command)
+
+
+def _explain(command: argparse.ArgumentParser) -> None:
+    """Show which of a model's layers `accelerate` fuses, and why it leaves the others."""
+    command.add_argument("model", metavar="MODEL", help="a .keras file, or a whole .h5 model")
+    _add_model_options(command)
 
 
 def _inspect(command: argparse.ArgumentParser) -> None:
@@ -89,7 +98,45 @@ def _convert(command: argparse.ArgumentParser) -> None:
         choices=["tanh", "relu"],
         help="of a simple RNN, which a checkpoint does not record",
     )
+    command.add_argument(
+        "--names", type=_renaming, nargs="+", action="extend", default=[], metavar="OLD=NEW",
+        help="a name in SRC and its layer in --model, or several with commas between. Without "
+        "--model: a PyTorch name for DST, and its layer",
+    )  # fmt: skip
+    command.add_argument(
+        "--no-strict", dest="strict", action="store_false", help="load all that fits --model"
+    )
+    command.add_argument(
+        "--no-optimizer", dest="optimizer", action="store_false", help="leave out the optimizer"
+    )
+    command.add_argument(
+        "--flatten", choices=["channels_first", "channels_last"],
+        help="where PyTorch has an image's channels when it flattens it",
+    )  # fmt: skip
+    command.add_argument(
+        "--skip", nargs="+", action="extend", default=[], metavar="LAYER",
+        help="layers to leave out of NAME.safetensors",
+    )  # fmt: skip
     command.add_argument("--force", action="store_true", help="overwrite DST")
+    _add_model_options(command)
+
+
+def _add_model_options(command: argparse.ArgumentParser) -> None:
+    command.add_argument(
+        "--import", dest="imports", action="append", default=[], metavar="MODULE",
+        help="a module, or a .py file, with the model's custom layers. It is run",
+    )  # fmt: skip
+    command.add_argument(
+        "--accept", nargs="+", action="extend", default=[], choices=KINDS, metavar="KIND",
+        help=f"the kinds of doubt that you have checked: {', '.join(KINDS)}",
+    )  # fmt: skip
+
+
+def _renaming(text: str) -> tuple[str, list[str]]:
+    old, sign, new = text.partition("=")
+    if not sign or not new:
+        raise argparse.ArgumentTypeError(f"must be OLD=NEW, not {text!r}")
+    return old, new.split(",")
 
 
 def _positive(text: str) -> int:

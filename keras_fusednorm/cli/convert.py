@@ -1,21 +1,25 @@
 """`convert`: finds the model that a file belongs to, fills it, and writes it out as stock Keras."""
 
 import argparse
+import dataclasses
 import warnings
 from pathlib import Path
 from typing import Any
 
 import keras
+import numpy as np
 
-from keras_fusednorm.cli import terminal, writers
-from keras_fusednorm.errors import CheckpointError, LoadWarning, OptimizerStateWarning
+from keras_fusednorm.cli import models, terminal, writers
+from keras_fusednorm.cli.advice import with_flags
+from keras_fusednorm.errors import CheckpointError, OptimizerStateWarning
 from keras_fusednorm.printing import printable
 from keras_fusednorm.rewrites.graph import walk
 from keras_fusednorm.rewrites.unfuse import to_stock, unfuse
 from keras_fusednorm.weights import matching, readers
 from keras_fusednorm.weights.contents import Contents, SavedLayer
 from keras_fusednorm.weights.load import load_weights
-from keras_fusednorm.weights.load_model import load_model, load_with_report
+from keras_fusednorm.weights.load_model import load_with_report
+from keras_fusednorm.weights.pytorch.export import to_state_dict
 from keras_fusednorm.weights.report import LoadReport
 
 _NEEDS_MODEL = "Build the model in Keras 3, save it, and pass it as --model FILE.keras."
@@ -24,17 +28,24 @@ _NEEDS_MODEL = "Build the model in Keras 3, save it, and pass it as --model FILE
 def run(arguments: argparse.Namespace) -> None:
     destination = arguments.destination.expanduser()
     writers.check(destination, arguments.force)
-    whole = destination.suffix == ".keras"
+    whole, to_pytorch = destination.suffix == ".keras", destination.suffix == ".safetensors"
+    if not to_pytorch and (arguments.skip or (arguments.names and not arguments.model)):
+        raise ValueError("--skip is for NAME.safetensors, and so is --names without --model.")
+    # PyTorch's file has no place for an optimizer.
+    arguments.optimizer = arguments.optimizer and not to_pytorch
     with terminal.progress() as progress, warnings.catch_warnings():
-        for said_in_the_report in (OptimizerStateWarning, LoadWarning):
-            warnings.simplefilter("ignore", said_in_the_report)
+        warnings.simplefilter("ignore", OptimizerStateWarning)  # The report says the same.
         task = progress.add_task("Building the model", total=3)
-        model, report = _given(arguments.model) if arguments.model else _model_in(arguments)
+        model, report = _given(arguments) if arguments.model else _model_in(arguments)
         progress.update(task, description="Reading the weights", advance=1)
         if report is None:
             # To PyTorch, a packed stack is one module.
-            model = model if destination.suffix == ".safetensors" else _stock(model, whole)
-            report = load_weights(model, arguments.source, arguments.scope, arguments.forget_bias)
+            model = (
+                model
+                if to_pytorch
+                else _stock(model, whole, models.custom_objects(arguments.imports))
+            )
+            report = _fill(model, arguments)
         if report.optimizer != "carried over" and getattr(model, "compiled", False):
             model = unfuse(model)  # Uncompiled: fresh zeros must not pass for state.
         if whole and (ours := _our_parts(model)):
@@ -43,22 +54,63 @@ def run(arguments: argparse.Namespace) -> None:
                 "model. Convert to NAME.weights.h5 instead."
             )
         progress.update(task, description=f"Writing {printable(destination.name)}", advance=1)
-        writers.write(model, destination, arguments.force)
-    print(printable(repr(report)))
+        written = _state_dict(model, report, arguments) if to_pytorch else model
+        writers.write(written, destination, arguments.force)
+    if report.optimizer and not arguments.optimizer:
+        report = dataclasses.replace(report, optimizer="not written")
+    print(printable(with_flags(repr(report))))
     print(printable(f"Wrote {destination}, for: {_outline(model)}"))
 
 
-def _given(path: str) -> tuple[keras.Model, None]:
-    file = Path(path).expanduser()
+def _fill(model: keras.Model, arguments: argparse.Namespace) -> LoadReport:
+    return load_weights(
+        model,
+        arguments.source,
+        arguments.scope,
+        arguments.forget_bias,
+        arguments.strict,
+        optimizer=None if arguments.optimizer else False,
+        names=dict(arguments.names) if arguments.model else None,
+        flatten=arguments.flatten,
+        accept=arguments.accept,
+    )
+
+
+def _state_dict(
+    model: keras.Model, report: LoadReport, arguments: argparse.Namespace
+) -> dict[str, np.ndarray]:
+    # From PyTorch's format into the same, this flag describes the source, which is being mended.
+    is_mended = report.format == "pytorch" and arguments.flatten == "channels_last"
+    return to_state_dict(
+        model,
+        None if arguments.model else dict(arguments.names),
+        skip=arguments.skip,
+        flatten=None if is_mended else arguments.flatten,
+        accept=arguments.accept,
+    )
+
+
+def _given(arguments: argparse.Namespace) -> tuple[keras.Model, None]:
+    file = Path(arguments.model).expanduser()
     if file.suffix != ".keras" or not file.exists():
-        raise FileNotFoundError(f"--model must be an existing .keras file. Received: {path}")
-    return load_model(file), None
+        raise FileNotFoundError(
+            f"--model must be an existing .keras file. Received: {arguments.model}"
+        )
+    return _open(file, arguments)[0], None
 
 
-def _stock(model: keras.Model, wire_masks: bool) -> keras.Model:
+def _open(path: str | Path, arguments: argparse.Namespace) -> tuple[keras.Model, LoadReport | None]:
+    objects = models.custom_objects(arguments.imports)
+    if arguments.optimizer:
+        return models.for_training(path, objects, arguments.accept)
+    return load_with_report(path, objects, arguments.accept, compiled=False)
+
+
+def _stock(model: keras.Model, wire_masks: bool, objects: dict[str, Any]) -> keras.Model:
     stock = to_stock(model, wire_masks)
     if getattr(model, "compiled", False) and model.optimizer is not None:
-        stock.compile_from_config(model.get_compile_config())
+        with keras.saving.custom_object_scope(objects):
+            stock.compile_from_config(model.get_compile_config())
     return stock
 
 
@@ -87,7 +139,7 @@ def _model_in(arguments: argparse.Namespace) -> tuple[keras.Model, LoadReport | 
             raise CheckpointError(
                 f"This {contents.format} file does not determine its model. {_NEEDS_MODEL}"
             )
-    return load_with_report(arguments.source)
+    return _open(arguments.source, arguments)
 
 
 def _recurrent_stack(
@@ -109,6 +161,10 @@ def _recurrent_stack(
         elif width != cell.inputs:
             raise CheckpointError(f"The file's layers do not form one stack. {_NEEDS_MODEL}")
         options: dict[str, Any] = {"return_sequences": True, "use_bias": len(layer.weights) == 3}
+        recorded = {
+            name: layer.settings.get(name) for name in ("activation", "recurrent_activation")
+        }
+        options |= {name: value for name, value in recorded.items() if isinstance(value, str)}
         if cell.kind == "GRU":
             options["reset_after"] = layer.settings.get("reset_after", True)
         if cell.kind == "SimpleRNN":
@@ -116,7 +172,7 @@ def _recurrent_stack(
                 raise CheckpointError(
                     "The file does not record the RNN's activation. Pass --activation."
                 )
-            options["activation"] = arguments.activation or "tanh"
+            options["activation"] = arguments.activation or options.get("activation", "tanh")
         if (
             contents.format.startswith("keras")
             and not layer.conversion.startswith("CuDNN")

@@ -7,6 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from keras_fusednorm.cli import terminal
+from keras_fusednorm.cli.advice import with_flags
 from keras_fusednorm.cli.arguments import parser
 from keras_fusednorm.errors import EngineUnavailableError
 from keras_fusednorm.printing import printable
@@ -22,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # Piped into `head`, say.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
     except (OSError, ValueError, NotImplementedError, EngineUnavailableError) as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        print(f"error: {printable(with_flags(str(error)))}", file=sys.stderr)
         return 1
     finally:
         signal.signal(signal.SIGTERM, previous)

@@ -1,29 +1,36 @@
 """Writes a model in the format that a name asks for: whole, or not at all."""
 
+import difflib
 import io
 import os
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import keras
+import numpy as np
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import files
 from keras_fusednorm.weights.contents import listed
-from keras_fusednorm.weights.pytorch.export import to_state_dict
 
-_Writer = Callable[[keras.Model, Path], None]
+_Writer = Callable[[Any, Path], None]
 # Formats that are not written. A checkpoint under one of these names would only mislead.
 _OTHERS = frozenset({
     ".h5", ".hdf5", ".index", ".json", ".onnx", ".pt", ".pth", ".pt2", ".bin", ".pb", ".tflite",
-    ".npz", ".npy", ".pkl", ".zip", ".gguf", ".msgpack", ".keras", ".safetensors",
+    ".npz", ".npy", ".pkl", ".zip", ".gguf", ".msgpack", ".keras", ".safetensors", ".weights",
+    ".st", ".sft",
 })  # fmt: skip
 
 
 def check(destination: Path, force: bool) -> None:
     is_prefix = _writer(destination) is _checkpoint
-    if is_prefix and destination.suffix.lower() in _OTHERS:
+    ending = destination.suffix.lower()
+    is_near_miss = difflib.get_close_matches(
+        ending, [".keras", ".safetensors", ".weights", ".h5"], cutoff=0.75
+    )
+    if is_prefix and (ending in _OTHERS or is_near_miss):
         raise ValueError(
             f"DST must end in .keras, .weights.h5 or .safetensors, or be a prefix: {destination}"
         )
@@ -39,7 +46,8 @@ def check(destination: Path, force: bool) -> None:
         raise FileExistsError(f"{taken} exists. Pass --force to overwrite it.")
 
 
-def write(model: keras.Model, destination: Path, force: bool) -> None:
+def write(model: keras.Model | dict[str, np.ndarray], destination: Path, force: bool) -> None:
+    """For NAME.safetensors it takes a state dict."""
     try:
         with files.replacing(destination) as draft:
             _writer(destination)(model, draft)
@@ -67,10 +75,10 @@ def _weights(model: keras.Model, path: Path) -> None:
     path.write_bytes(zipfile.ZipFile(_in_memory(model)).read("model.weights.h5"))
 
 
-def _safetensors(model: keras.Model, path: Path) -> None:
+def _safetensors(state: dict[str, np.ndarray], path: Path) -> None:
     import safetensors.numpy
 
-    path.write_bytes(safetensors.numpy.save(to_state_dict(model), {"format": "pt"}))
+    path.write_bytes(safetensors.numpy.save(state, {"format": "pt"}))
 
 
 def _checkpoint(model: keras.Model, path: Path) -> None:

@@ -38,8 +38,9 @@ class StockNamed:
 
     def __reduce__(self) -> Any:
         """Keras binds its loader to the layer's class, and pickle cannot name an alias."""
-        loader, arguments = super().__reduce__()[:2]
-        return getattr(keras.Layer, loader.__name__), arguments  # type: ignore[union-attr]
+        reduced: Any = super().__reduce__()
+        loader, arguments = reduced[:2]
+        return getattr(keras.Layer, loader.__name__), arguments
 
     def _go_by(self, stock_name: str) -> None:
         cls = type(self)

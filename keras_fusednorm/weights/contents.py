@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, NamedTuple, TypeVar
@@ -166,6 +167,11 @@ def without_numbers(text: str) -> str:
 
 def split(name: str) -> Names:
     return tuple(filter(None, re.split(r"[./]", name)))
+
+
+def shared_start(chains: Iterable[Names]) -> Names:
+    columns = itertools.takewhile(lambda column: len(set(column)) == 1, zip(*chains))
+    return tuple(column[0] for column in columns)
 
 
 def joined(*names: str) -> str:

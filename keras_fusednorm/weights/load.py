@@ -138,9 +138,7 @@ def fill(
 
 def _check(names: Any, optimizer: Any) -> None:
     if names is not None and not isinstance(names, Mapping) and not callable(names):
-        raise TypeError(
-            f"`names` must map the file's names to the model's, as a dict or a function. Received: {names!r}."
-        )
+        raise TypeError(f"`names` must be a dict or a function. Received: {names!r}.")
     if (
         optimizer is not None
         and optimizer is not False

@@ -95,7 +95,8 @@ def _through_keras(
         function = entry.call.get("function") if entry.call.kind == "Lambda" else None
         if isinstance(function, list | tuple) or "__lambda__" in str(function):
             raise CheckpointError(
-                f"The Lambda layer {entry.call.get('name')!r} holds code, which is never run. {_BY_HAND}."
+                f"The Lambda layer {entry.call.get('name')!r} holds code, which is never run. "
+                f"{_BY_HAND}."
             )
     if contents.is_by_position:
         config = {**contents.model_config, "compile_config": None}

@@ -3,16 +3,16 @@
 import collections
 import dataclasses
 import itertools
-import re
 from collections.abc import Container, Iterable, Iterator
 from typing import TypeVar
 
 import keras
 
+from keras_fusednorm.weights.checks import activations
 from keras_fusednorm.weights.contents import Contents, Names, SavedLayer, split
 from keras_fusednorm.weights.ordering import Choice, Orderer, nothing_tells, numbered
 from keras_fusednorm.weights.targets import Target, automatic_names, is_automatic
-from keras_fusednorm.weights.wiring import Wiring
+from keras_fusednorm.weights.wiring import Call, Wiring
 
 _Layer = TypeVar("_Layer", Target, SavedLayer)
 
@@ -29,12 +29,11 @@ class Chooser:
     def of(cls, model: keras.Layer, wiring: Wiring, contents: Contents, partial: bool) -> "Chooser":
         automatic = automatic_names(model)
         parts = {part for layer in contents.layers for part in (*split(layer.path), *layer.names)}
-        kinds = {layer.kind for layer in contents.layers} | {call.kind for call in wiring.calls}
         orderer = Orderer(
             in_a_row=lambda targets: wiring.in_a_row([target.lineage for target in targets]),
             # TensorFlow 1 leaves the first of a name without a number, but for a stack's cells.
-            counted=automatic | parts | {"cell"},
-            may_shift=any(re.match("(?i)fused|packed", word) for word in parts | kinds),
+            counted=frozenset({*parts, "cell"}),
+            may_shift=any(map(_could_be_fused, wiring.calls)),
         )
         if contents.format == "pytorch":
             # PyTorch makes up no names: a module `dense` is called so on purpose, unless it came
@@ -131,6 +130,18 @@ class Chooser:
                     continue  # The last of several blocks, which has another name here.
                 taken.update(ours, theirs)
                 yield from self.orderer.pair(ours, theirs)
+
+
+def _could_be_fused(call: Call) -> bool:
+    """Whether it may be one layer in the model and several in the file, or the other way round."""
+    if "Normalization" in call.kind:
+        sequel = activations.sequel(call)
+        return bool(sequel.own or sequel.following)
+    return call.get("num_layers", 1) != 1 or (
+        call.get("return_sequences") is True
+        and len(call.readers) == 1
+        and call.readers[0].kind == call.kind
+    )
 
 
 def _keys(chain: Names) -> list[str]:

@@ -99,7 +99,7 @@ def _by_mapping(
 def _by_function(
     layers: list[SavedLayer], finder: Finder, rename: Callable[[str], str | None]
 ) -> tuple[list[SavedLayer], list[_Told]]:
-    """A new name that is a layer's says where it goes. Any other is matched as the file's would be."""
+    """A new name that is a layer's says where it goes. Any other is matched as usual."""
 
     def ask(names: Sequence[str], separator: str) -> str:
         old = separator.join(names)

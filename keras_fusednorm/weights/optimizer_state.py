@@ -86,7 +86,7 @@ def _translate(
     shapes = [tuple(variable.shape) for variable in optimizer.variables]
     roles = _roles(optimizer, len(variables))
     if len(roles) != len(shapes) or any(
-        index is not None and shape != tuple(variables[index].shape)
+        shape != (() if index is None else tuple(variables[index].shape))
         for (_, index), shape in zip(roles, shapes)
     ):
         return _as_it_is(

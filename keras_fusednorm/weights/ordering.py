@@ -69,7 +69,8 @@ class Orderer:
     def _as_keras_lists(
         self, targets: list[Target], layers: list[SavedLayer]
     ) -> tuple[list[Target], list[SavedLayer], str]:
-        if self.may_shift and numbered(targets) and numbered(layers) and not self.in_a_row(targets):
+        has_numbers = numbered(targets) and numbered(layers) and bool(layers[0].name)
+        if self.may_shift and has_numbers and not self.in_a_row(targets):
             ours, theirs = _by_number(targets), _by_number(layers)
             if len(ours) == len(theirs) and set(zip(ours, theirs)) != set(zip(targets, layers)):
                 return (

@@ -14,7 +14,7 @@ from typing import Any
 import keras
 
 from keras_fusednorm.backend import backend, library
-from keras_fusednorm.cli import terminal
+from keras_fusednorm.cli import models, terminal
 from keras_fusednorm.cli.bench import report, runner
 from keras_fusednorm.cli.bench.suites import BACKENDS, REQUIRES, SUITES, Case, Suite
 from keras_fusednorm.files import replacing
@@ -61,8 +61,14 @@ def _suites(arguments: argparse.Namespace) -> dict[str, Suite]:
     if arguments.suite:
         raise ValueError("Give a model or --suite, not both.")
     path = arguments.model.expanduser()
-    shapes = arguments.shape or _input_shapes(path)
-    options = {"path": str(path), "shapes": shapes}
+    model = models.uncompiled(path, arguments.imports, arguments.accept)
+    shapes = _input_shapes(path, getattr(model, "inputs", None) or [], arguments.shape)
+    options = {
+        "path": str(path),
+        "shapes": shapes,
+        "imports": arguments.imports,
+        "accept": arguments.accept,
+    }
     cases = [
         Case("model", shapes[0], options, "training step"),
         Case("model", shapes[0], options | {"inference": "predict"}, "predict"),
@@ -70,13 +76,31 @@ def _suites(arguments: argparse.Namespace) -> dict[str, Suite]:
     return {"model": Suite(path.name, ("stock",), cases)}
 
 
-def _input_shapes(path: Path) -> list[tuple[int, ...]]:
-    from keras_fusednorm.weights.load_model import load_model
+def _input_shapes(
+    path: Path, inputs: list[keras.KerasTensor], given: list[tuple[int, ...]] | None
+) -> list[tuple[int, ...]]:
+    if any(x.dtype == "string" for x in inputs):
+        raise ValueError(
+            f"{path} takes strings, which cannot be timed. Save the part after its text layers."
+        )
+    if not given:
+        if not inputs or any(None in x.shape[1:] for x in inputs):
+            raise ValueError(f"{path} does not fix the size of its inputs. Give them with --shape.")
+        return [(x.shape[0] or 32, *x.shape[1:]) for x in inputs]
+    if inputs and (len(given) != len(inputs) or not all(map(_fits, given, inputs))):
+        wanted = " ".join(
+            "x".join([str(x.shape[0] or 32), *(str(n or "N") for n in x.shape[1:])]) for x in inputs
+        )
+        raise ValueError(
+            f"--shape must fit each input of {path}, with the batch first: such as {wanted}."
+        )
+    return given
 
-    shapes = [x.shape for x in getattr(load_model(path), "inputs", None) or ()]
-    if not shapes or any(None in shape[1:] for shape in shapes):
-        raise ValueError(f"{path} does not fix the size of its inputs. Give them with --shape.")
-    return [(shape[0] or 32, *shape[1:]) for shape in shapes]
+
+def _fits(shape: tuple[int, ...], x: keras.KerasTensor) -> bool:
+    return len(shape) == len(x.shape) and all(
+        fixed in (size, None) for size, fixed in zip(shape, x.shape)
+    )
 
 
 def machine() -> dict[str, Any]:

@@ -6,8 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from keras_fusednorm import layers as ours
+from keras_fusednorm.cli import models
 from keras_fusednorm.cli.bench import gradients
 from keras_fusednorm.cli.bench.suites import DEPTH, RECURRENT, Case
+from keras_fusednorm.rewrites.accelerate import accelerate
+from keras_fusednorm.rewrites.fuse import fuse
 
 
 def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
@@ -17,7 +21,7 @@ def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
         _whole(keras, contender, case) if case.kind == "model" else _stack(keras, contender, case)
     )
     if contender == "accelerate" or (contender == "fused" and case.kind in ("model", "depthwise")):
-        _ours("rewrites.accelerate").accelerate(model)
+        accelerate(model)
 
     shapes = case.options.get("shapes", [case.input_shape])
     dtypes = [x.dtype for x in getattr(model, "inputs", None) or ()] or ["float32"] * len(shapes)
@@ -37,10 +41,6 @@ def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
     return gradients.training(backend, model, x, y)
 
 
-def _ours(module: str) -> Any:
-    return importlib.import_module(f"keras_fusednorm.{module}")
-
-
 def _stack(keras: Any, contender: str, case: Case) -> Any:
     dtype = keras.mixed_precision.global_policy().compute_dtype
     y = x = keras.Input(case.input_shape[1:], dtype=dtype)
@@ -57,7 +57,7 @@ def _stack(keras: Any, contender: str, case: Case) -> Any:
 
 
 def _fused(case: Case, engine: str, x: Any) -> Any:
-    ours, axis = _ours("layers"), 1 if case.options.get("channels_first") else -1
+    axis = 1 if case.options.get("channels_first") else -1
     if case.kind in RECURRENT:
         return getattr(ours, f"Packed{case.kind.upper()}")(case.shape[3], return_sequences=True)(x)
     if case.kind == "batch_norm":
@@ -95,7 +95,7 @@ def _stock(keras: Any, case: Case, x: Any) -> Any:
 
 def _whole(keras: Any, contender: str, case: Case) -> Any:
     if "path" in case.options:
-        return _ours("weights.load_model").load_model(case.options["path"])
+        return models.uncompiled(*(case.options[key] for key in ("path", "imports", "accept")))
     if (name := case.options["name"]) == "transformer":
         model = transformer(keras, case.shape[1:])
     else:
@@ -109,7 +109,7 @@ def _whole(keras: Any, contender: str, case: Case) -> Any:
             return args[0] if isinstance(layer, norms) else layer(*args, **kwargs)
 
         return keras.models.clone_model(model, call_function=skip)
-    return _ours("rewrites.fuse").fuse(model) if contender == "fuse" else model
+    return fuse(model) if contender == "fuse" else model
 
 
 def transformer(keras: Any, shape: tuple[int, ...]) -> Any:

@@ -1,6 +1,6 @@
 """One contender, in a process of its own. It answers each line of JSON with another.
 
-It imports only the framework that it needs, so that none carries another's threads or allocator.
+It runs on one framework only, so that none carries another's threads or allocator.
 """
 
 import gc

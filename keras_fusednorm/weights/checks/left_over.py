@@ -1,10 +1,9 @@
 """Finds the weights that belong to what was loaded, but have no place in the model."""
 
-import os
 import re
 from collections.abc import Iterator
 
-from keras_fusednorm.weights.contents import Names, SavedLayer, split
+from keras_fusednorm.weights.contents import Names, SavedLayer, shared_start, split
 from keras_fusednorm.weights.doubts import Doubt
 from keras_fusednorm.weights.matching import Matching, family
 from keras_fusednorm.weights.pairing import Pair
@@ -23,7 +22,7 @@ def doubts(matching: Matching, scope_is_given: bool, strict: bool) -> Iterator[D
     for layer in filter(_computes, matching.spare):
         path = split(layer.path)
         is_extra = {"bias_k", "bias_v"} & layer.weights.keys()  # Of `nn.MultiheadAttention`.
-        if is_extra or any(path[:end] in owners for end in range(1, len(path) + 1)):
+        if is_extra or any(path[:end] in owners for end in range(len(path) + 1)):
             text = "it is part of a layer that was loaded. If it is an adapter, merge it first."
         elif not strict:
             continue
@@ -46,7 +45,7 @@ def _is_plain(layer: SavedLayer) -> bool:
 
 
 def _computes(layer: SavedLayer) -> bool:
-    """Counters, indices, metrics and a recurrent layer's last states are no part of the function."""
+    """Counters, indices, metrics and recurrent states are no part of the function."""
     shapes = {role: weight.shape for role, weight in layer.weights.items()}
     is_metric = all(map(_OF_A_METRIC.fullmatch, shapes)) or shapes == {"0": (), "1": ()}
     if layer.dialect != "pytorch" and (is_metric or _HELPER.search(layer.path)):
@@ -59,9 +58,9 @@ def _loaded_scope(pairs: list[Pair]) -> Names:
     holders = (
         pair.saved.scope if pair.saved.holder is None else pair.saved.holder for pair in pairs
     )
-    scope = list(os.path.commonprefix([split(holder) for holder in holders]))
+    scope = list(shared_start([split(holder) for holder in holders]))
     # If one layer of the model holds all that was loaded, the model is one level further out.
-    for _ in os.path.commonprefix([pair.target.names[:-1] for pair in pairs]):
+    for _ in shared_start([pair.target.names[:-1] for pair in pairs]):
         scope = scope[:-1]
         while scope and scope[-1] in _LISTS:
             scope.pop()

@@ -50,7 +50,7 @@ def doubts(contents: Contents, pairs: list[Pair], wiring: Wiring) -> Iterator[Do
         yield from (Doubt(kind, target.label, text) for kind, text in found)
     for call in wiring.calls if contents.has_early_semantics else ():
         if call.kind == "UpSampling2D" and call.get("interpolation") == "bilinear":
-            text = "this file's Keras upsampled without half-pixel centres. `load_model` rebuilds that."
+            text = "the file's Keras had no half-pixel centres. `load_model` rebuilds that."
             yield Doubt("setting", call.operation.name, text)
 
 
@@ -192,7 +192,7 @@ def _of_cell(target: Target, saved: SavedLayer, contents: Contents) -> Iterator[
         yield (
             "activation",
             (
-                "the file is from before Keras 2.3, whose gates were hard_sigmoid by default, and the "
+                "the file is from before Keras 2.3, whose default gates were hard_sigmoid, and the "
                 "model's are sigmoid. Unless the old model chose sigmoid, build this one with "
                 'recurrent_activation="hard_sigmoid".'
             ),

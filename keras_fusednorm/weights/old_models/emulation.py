@@ -91,7 +91,7 @@ class Emulator:
         return [_beside(layer, "ZeroPadding", sides), layer]
 
     def _transposed(self, kind: str, config: Config, axes: list[padding.Axis]) -> list[Step]:
-        """It computes every output that the kernel reaches, and crops those that the old one gave."""
+        """It computes every output that the kernel reaches, and crops them to the old ones."""
         mode, wanted = config["padding"], config.pop("output_shape", None)
         is_first = config.get("data_format") == "channels_first"
         sizes = (wanted[-2:] if is_first else wanted[-3:-1]) if wanted else [None] * len(axes)
@@ -125,7 +125,7 @@ class Emulator:
         if contents.in_theano:
             self.doubt("setting", config, "Theano's bilinear upsampling is not Keras 3's.")
         elif contents.is_tf_keras and contents.keras_version == (2, 2, 4):
-            text = "TensorFlow changed its bilinear upsampling while its Keras was 2.2.4. The later kind is assumed."
+            text = "this version had two kinds of bilinear upsampling, and the later is assumed."
             self.doubt("setting", config, text)
         elif contents.has_early_semantics:
             return [_interpolation(self._maker.stock(kind, config | {"interpolation": "nearest"}))]
@@ -195,7 +195,7 @@ def _padded_pooling(pool: keras.Layer, sides: list[padding.Sides]) -> Step:
 
 
 def _interpolation(nearest: keras.Layer) -> Step:
-    """Output `i` lay at `i / size` of the input. That is a moving average of the repeated pixels."""
+    """Output `i` lay at `i / size` of the input. That is a moving average of repeated pixels."""
     first = 2 if nearest.data_format == "channels_first" else 1
     average = layers.AveragePooling2D(
         nearest.size, 1, data_format=nearest.data_format, name=f"{nearest.name}_average"

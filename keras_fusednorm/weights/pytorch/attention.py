@@ -35,7 +35,8 @@ _INPUTS = [
     *([f"{owner}.{name}" for name in PROJECTIONS[:3]] for owner in ("self", "attention")),
     *(
         [pattern.format(letter) for letter in "qkv"]
-        for pattern in ("{}", "{}_proj", "{}_lin", "{}_linear", "linear_{}", "to_{}", "w{}", "w_{}", "W_{}", "fc_{}")
+        for pattern in ("{}", "{}_proj", "{}_lin", "{}_linear", "linear_{}",
+                        "to_{}", "w{}", "w_{}", "W_{}", "fc_{}")
     ),
     *([f"{name}{end}" for name in PROJECTIONS[:3]] for end in ("", "_proj", "_dense")),
 ]  # fmt: skip

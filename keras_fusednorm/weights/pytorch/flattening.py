@@ -84,7 +84,7 @@ def plan(targets: list[Target], wiring: Wiring, flatten: Flatten) -> dict[Target
     if flatten == "channels_last":
         return {}
     by_call = _Tracer(wiring, assumes_images=flatten == "channels_first").orders
-    found = {}
+    found: dict[Target, Orders] = {}
     for group in grouped(targets, lambda target: id(_caller(target))).values():
         calls = wiring.calls_of(_caller(group[0]))
         if not (each := [by_call[call] for call in calls if call in by_call]):
@@ -274,16 +274,10 @@ class _Tracer:
             return self._maybe_image if rank > 3 and state is not Layout.SAME else Layout.SAME
         if rank == 2:
             before = call.input_shape
-            is_flat = (
-                _is_spread(before)
-                and None not in before[1:]
-                and math.prod(before[1:]) == call.shape[1]
-            )  # type: ignore[arg-type]
-            return (
-                self._flattened(call, before, self._maybe_image)
-                if is_flat and state is not Layout.SAME
-                else Layout.SAME
-            )
+            is_flat = _is_spread(before) and math.prod(n or 0 for n in before[1:]) == call.shape[1]
+            if is_flat and state is not Layout.SAME:
+                return self._flattened(call, before, self._maybe_image)
+            return Layout.SAME
         if (
             state is Layout.SAME
             and rank > 2
@@ -297,7 +291,7 @@ class _Tracer:
 
 def _joined(call: Call, states: list[_State]) -> _State:
     if all(isinstance(state, Layout) for state in states):
-        if len(set(states)) == 1:  # type: ignore[arg-type]
+        if len(set(states)) == 1:
             return states[0]
         if Layout.LOST in states:
             return Layout.LOST

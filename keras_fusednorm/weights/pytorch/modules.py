@@ -21,7 +21,19 @@ def of_file(layers: list[SavedLayer], ours: list[Target]) -> list[SavedLayer]:
     if any(target.projection for target in ours):
         layers = _with_projections(layers, ours)
     fits = pairing.fits_any(ours)
-    return [part for layer in layers for part in ([layer] if fits(layer) else _parts(layer))]
+    last_words = {name for target in ours for name in _ends(target.name)} - _USUAL_ROLES
+
+    def is_whole(layer: SavedLayer) -> bool:
+        # A layer that is called after a parameter stands for that parameter, not for its module.
+        is_named = len(layer.weights) == 1 and layer.weights.keys() <= last_words
+        return fits(layer) and not is_named
+
+    return [part for layer in layers for part in ([layer] if is_whole(layer) else _parts(layer))]
+
+
+def _ends(name: str) -> Iterator[str]:
+    words = name.split("_")
+    return ("_".join(words[start:]) for start in range(len(words)))
 
 
 def _modules(target: Target) -> Iterator[Target]:

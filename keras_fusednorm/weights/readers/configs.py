@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Container, Iterator
 from typing import Any
 
@@ -70,7 +71,7 @@ class Catalog:
         self.by_names = {entry.names: entry for entry in self.entries}
 
     def annotate(self, layer: SavedLayer, entry: Entry, is_part: bool = False) -> None:
-        """Tells a saved layer what the entry says of it. A part of a layer has no settings there."""
+        """Tells a saved layer what the entry says of it. It has no settings for a sublayer."""
         layer.position, layer.was_trainable = entry.position, entry.call.get("trainable")
         if is_part:
             return
@@ -123,7 +124,7 @@ class Catalog:
         if "input_layers" in entry["config"]:
             inputs, outputs = _wire(entry["config"], dict(zip(map(key_of, inner), ends)))
         elif entry.get("class_name") == "Sequential" and ends:
-            for (_, before), (after, _) in zip(ends, ends[1:]):
+            for (_, before), (after, _) in itertools.pairwise(ends):
                 after.read(before)
             inputs, outputs = [ends[0][0]], [ends[-1][1]]
         else:

@@ -32,7 +32,9 @@ from keras_fusednorm.weights.wiring import WRAPPERS
 
 WEIGHTS = "model.weights.h5"  # In a `.keras` file.
 _CELL = re.compile(r"((/|^)((forward|backward)_layer|cell|cells/[^/]+))+$")
-_NOT_A_LAYER = re.compile(r"(^|/)(optimizer|_?metrics|_compile_metrics|_loss_tracker|_lookup_layer)(/|$)")
+_NOT_A_LAYER = re.compile(
+    r"(^|/)(optimizer|_?metrics|_compile_metrics|_loss_tracker|_lookup_layer)(/|$)"
+)
 _VOCABULARY = re.compile(r"assets/(.+)/vocabulary\.txt")
 _OLD_LAYERS = "_layer_checkpoint_dependencies"  # What Keras 2.12 and 2.13 called `layers`.
 _PROJECTIONS = {

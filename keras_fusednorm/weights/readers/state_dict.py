@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import functools
-import os
 import re
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -19,6 +18,7 @@ from keras_fusednorm.weights.contents import (
     Stored,
     derive,
     grouped,
+    shared_start,
     without_numbers,
 )
 from keras_fusednorm.weights.pytorch import forms
@@ -75,9 +75,9 @@ def _unwrapped(modules: Iterable[Names]) -> dict[Names, Names]:
     def bare(names: Names) -> Names:
         return tuple(name for name in names if name not in _WRAPPERS)
 
-    found = {}
+    found: dict[Names, Names] = {}
     for group in grouped(modules, bare).values():
-        shared = len(os.path.commonprefix(group))
+        shared = len(shared_start(group))
         found |= {names: (*bare(names[:shared]), *names[shared:]) for names in group}
     return found
 

@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import functools
+import itertools
 import pickle
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,7 @@ import numpy as np
 
 from keras_fusednorm.errors import CheckpointError
 from keras_fusednorm.weights import limits
-from keras_fusednorm.weights.contents import Contents, Stored, natural_order
+from keras_fusednorm.weights.contents import Contents, Names, Stored, natural_order
 from keras_fusednorm.weights.readers import state_dict
 from keras_fusednorm.weights.readers.damage import as_damage
 
@@ -28,7 +29,7 @@ _FLOAT8 = {
 
 
 def read_mapping(saved: Any) -> Contents:
-    found = dict(_state_dicts(saved, ()))
+    found = dict(_state_dicts(saved, (), itertools.count()))
     if not found:
         raise CheckpointError("It holds no state dict. Save `module.state_dict()`.")
     tensors = {}
@@ -87,16 +88,15 @@ def _needs(extra: str) -> Iterator[None]:
 
 
 def _state_dicts(
-    saved: Any, names: tuple[str, ...], seen: set[int] | None = None
-) -> Iterator[tuple[tuple[str, ...], dict[str, Any]]]:
+    saved: Any, names: Names, visits: Iterator[int]
+) -> Iterator[tuple[Names, dict[str, Any]]]:
     """A training checkpoint has them under names of its own, beside the epoch and the optimizer."""
-    seen = set() if seen is None else seen
-    if not isinstance(saved, Mapping) or "param_groups" in saved or id(saved) in seen:
+    if not isinstance(saved, Mapping) or "param_groups" in saved:
         return
-    seen.add(id(saved))
     limits.check_nesting(len(names))
+    limits.check_count(next(visits))
     tensors = {k: v for k, v in saved.items() if isinstance(k, str) and hasattr(v, "shape")}
-    inner = [found for k, v in saved.items() for found in _state_dicts(v, (*names, str(k)), seen)]
+    inner = [found for k, v in saved.items() for found in _state_dicts(v, (*names, str(k)), visits)]
     if tensors and (not inner or any("." in key for key in tensors)):
         yield names, tensors
     yield from inner
