@@ -1,15 +1,15 @@
 """Every example in the manual runs, and so does every notebook."""
 
+import json
 import re
 
-import keras
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import keras_fusednorm as kf
+from keras_fusednorm.cli import demo
 from tests.frameworks import BACKEND
-from tests.helpers import DATA, ROOT, array, assert_close
+from tests.helpers import DATA, ROOT, array, assert_close, assert_same, scramble
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOWNLOADS = "hf_hub_download"
@@ -42,40 +42,85 @@ def test_examples(page, tmp_path, monkeypatch):
     assert run(page, [code for code in examples(page) if DOWNLOADS not in code])["kf"] is kf
 
 
-def resnet50_in_pytorch(state, x):
-    torch = pytest.importorskip("torch")
-    w, f = {key: torch.from_numpy(value) for key, value in state.items()}, torch.nn.functional
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow restores its checkpoints")
+@pytest.mark.parametrize("source", ["README", "residual", "mobile"])
+def test_what_the_readme_and_the_demo_teach_restores_both_ways(source, tmp_path, monkeypatch):
+    checkpoint = pytest.importorskip("tensorflow").train.Checkpoint
+    monkeypatch.chdir(tmp_path)
+    if source == "README":
+        names = run(PAGES[0], examples(PAGES[0]))
+        ours, stock = names["fused"], names["stock"]
+    else:
+        ours, stock = (demo.network(source, (8, 8), 3) for _ in range(2))
+        kf.accelerate(ours)
+    assert "relu" in kf.explain(ours).rows[0].fused.lower()
+    for seed, (old, new) in enumerate([(ours, stock), (stock, ours)]):
+        checkpoint(model=new).restore(
+            checkpoint(model=scramble(old, seed)).save("c")
+        ).assert_consumed()
+        assert_same(new.get_weights(), old.get_weights())
 
-    def conv_norm(x, conv, norm, stride=1):
-        kernel = w[f"{conv}.weight"]
-        roles = ("running_mean", "running_var", "weight", "bias")
-        x = f.conv2d(x, kernel, None, stride, kernel.shape[-1] // 2)
-        return f.batch_norm(x, *(w[f"{norm}.{role}"] for role in roles))
 
-    x = f.max_pool2d(conv_norm(torch.tensor(x).movedim(-1, 1), "conv1", "bn1", 2).relu(), 3, 2, 1)
-    for name in sorted({key[:8] for key in w if key.startswith("layer")}):
-        stride = 2 if name.endswith(".0") and name != "layer1.0" else 1
-        y = conv_norm(x, f"{name}.conv1", f"{name}.bn1").relu()
-        y = conv_norm(y, f"{name}.conv2", f"{name}.bn2", stride).relu()
-        if name.endswith(".0"):
-            x = conv_norm(x, f"{name}.downsample.0", f"{name}.downsample.1", stride)
-        x = (x + conv_norm(y, f"{name}.conv3", f"{name}.bn3")).relu()
-    return f.linear(x.mean((2, 3)), w["fc.weight"], w["fc.bias"]).numpy()
+@pytest.mark.parametrize("path", sorted((ROOT / "notebooks").glob("*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_with_our_layers_restores_them_both_ways(path):
+    """`test_notebook` runs those lines."""
+    code = "".join(
+        line for cell in json.loads(path.read_text())["cells"] for line in cell["source"]
+    )
+    assert not re.search(r"kf\.Fused\w+\([^)]*activation=", code)
+    assert ("assert_consumed()" in code) == bool(re.search(r"kf\.(Fused|Packed)", code))
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    """What the examples that download a model have made."""
+    page = ROOT / "docs" / "pytorch.md"
+    pytest.importorskip("huggingface_hub")
+    try:
+        return run(page, examples(page))
+    except OSError:
+        pytest.skip("offline")
 
 
 @pytest.mark.slow
 @pytest.mark.portable
-def test_timms_resnet_gives_pytorchs_logits_and_fine_tunes():
-    hub, page = pytest.importorskip("huggingface_hub"), ROOT / "docs" / "pytorch.md"
-    try:
-        weights = hub.hf_hub_download("timm/resnet50.a1_in1k", "model.safetensors")
-    except OSError:
-        pytest.skip("offline")
-    resnet, x = run(page, examples(page))["resnet"], array((4, 64, 64, 3))
-    assert_close(resnet(x), resnet50_in_pytorch(safetensors.numpy.load_file(weights), x), 1e-4)
-    resnet.compile(keras.optimizers.Adam(1e-4), keras.losses.SparseCategoricalCrossentropy(True))
-    losses = resnet.fit(x, np.arange(4), epochs=4, verbose=0).history["loss"]
-    assert losses[-1] < losses[0] and "stock" not in {r.engine for r in kf.explain(resnet).rows}
+def test_timms_classifier_fine_tunes_under_a_new_head_and_goes_back(pretrained):
+    timm, torch = pytest.importorskip("timm"), pretrained["torch"]
+    model, x = pretrained["classifier"], array((4, 64, 64, 3))
+
+    def in_timm(net):
+        return net.eval()(torch.tensor(x).movedim(-1, 1)).detach().numpy()
+
+    features = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0)
+    assert_close(pretrained["resnet"](x), in_timm(features), 1e-4)
+    losses = model.fit(x, np.arange(4), epochs=4, verbose=0).history["loss"]
+    assert losses[-1] < losses[0] and "stock" not in {row.engine for row in kf.explain(model).rows}
+    net, state = (
+        timm.create_model("resnet18", num_classes=5),
+        kf.to_state_dict(model, {"": "resnet", "fc": "head"}),
+    )
+    net.load_state_dict({key: torch.from_numpy(value) for key, value in state.items()})
+    assert_close(model(x), in_timm(net), 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.portable
+def test_bert_gives_the_outputs_of_transformers_and_goes_back(pretrained):
+    transformers, torch = pytest.importorskip("transformers"), pretrained["torch"]
+    net = transformers.BertModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").eval()
+    ids = np.int32([[101, 7592, 2088, 999, 102], [101, 2748, 102, 0, 0]])
+    mask, bert = np.int32(ids > 0), pretrained["bert"]
+    with torch.no_grad():
+        expected = net(torch.tensor(ids), torch.tensor(mask))
+    inputs = [ids, np.tile(np.arange(5, dtype="int32"), (2, 1)), np.zeros_like(ids), mask]
+    assert_close(
+        bert(inputs), [expected.last_hidden_state.numpy(), expected.pooler_output.numpy()], 1e-4
+    )
+    state = kf.to_state_dict(bert, pretrained["rename"])
+    assert state.keys() == net.state_dict().keys()
+    assert_same(
+        [state[key] for key in net.state_dict()], [v.numpy() for v in net.state_dict().values()]
+    )
 
 
 @pytest.mark.skipif(not (ROOT / "scripts").exists(), reason="needs the whole checkout")

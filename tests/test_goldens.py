@@ -3,9 +3,10 @@
 import keras
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import keras_fusednorm as kf
-from checkpoints import generate
+from checkpoints import generate, release_0_2
 from tests.frameworks import BACKEND
 from tests.helpers import assert_close, assert_same
 from tests.test_layers import PUBLIC_LAYERS
@@ -51,3 +52,45 @@ def test_golden_files_open(case, how):
             list(slots.values()),
             [generate.golden_value(name, v.shape) for name, v in slots.items()],
         )
+
+
+def assert_as_in_0_2(model, name):
+    assert_close(model(release_0_2.INPUT), np.load(release_0_2.FOLDER / "outputs.npz")[name])
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(keras.__version__) < "3.16.0", reason="a later Keras's")
+@pytest.mark.parametrize("name", ["dropout_on_one_layer", "backward_stack", "wrapped_stack"])
+def test_a_packed_layer_that_is_now_refused_still_opens(name, tmp_path):
+    assert_as_in_0_2(model := keras.saving.load_model(release_0_2.FOLDER / f"{name}.keras"), name)
+    model.save(tmp_path / "again.keras")
+    assert_as_in_0_2(keras.saving.load_model(tmp_path / "again.keras"), name)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow restores its checkpoints")
+def test_a_checkpoint_of_merged_layers_restores_into_the_model_that_wrote_it():
+    checkpoint = pytest.importorskip("tensorflow").train.Checkpoint(model=release_0_2.shortened())
+    checkpoint.read(str(release_0_2.FOLDER / "shortened")).assert_consumed()
+    assert_as_in_0_2(checkpoint.model, "shortened")
+
+
+def test_a_flattened_image_that_0_2_exported_comes_back_and_can_be_mended(cli, tmp_path):
+    model, old = release_0_2.flattening(), release_0_2.FOLDER / "flattening.safetensors"
+    model.save(empty := tmp_path / "model.keras")
+    kf.load_weights(model, old, flatten="channels_last")
+    assert_as_in_0_2(model, "flattening")
+    cli(
+        "convert",
+        old,
+        new := tmp_path / "new.safetensors",
+        "--model",
+        empty,
+        "--flatten",
+        "channels_last",
+    )
+    kf.load_weights(model := release_0_2.flattening(), new)
+    assert_as_in_0_2(model, "flattening")
+    names = {f"attn.{n}": f"attn/{n}" for n in ("query", "key", "value", "attention_output")}
+    assert (
+        kf.to_state_dict(release_0_2.flattening(), names).keys()
+        == safetensors.numpy.load_file(old).keys()
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import keras_fusednorm as kf
+from tests.helpers import python
 
 pytestmark = pytest.mark.portable
 SOURCE = Path(kf.__file__).parent
@@ -73,3 +74,14 @@ def test_a_docstring_names_every_argument_and_the_result(name):
     assert [p.name for p in named if not re.search(rf"^    \**{p.name}:", text, re.M)] == []
     if inspect.isfunction(inspect.unwrap(value)) and signature.return_annotation is not None:
         assert re.search("^(Returns|Yields):", text, re.M)
+
+
+@pytest.mark.slow
+def test_importing_the_package_leaves_the_commands_and_their_arguments_alone():
+    code = """
+        import sys
+        sys.argv[0] = "keras-fusednorm"
+        import keras_fusednorm as kf
+        print("PackedLSTM" in vars(kf), "keras_fusednorm.cli" in sys.modules)
+    """
+    assert python(code, "--help").stdout == "True False\n"

@@ -1,5 +1,7 @@
 """Packed layers compute, and train, as their twins do."""
 
+import pickle
+
 import keras
 import numpy as np
 import pytest
@@ -393,3 +395,37 @@ def test_files_interchange_with_the_twins(mode, tmp_path):
         scramble(source, seed + 1).save_weights(tmp_path / "m.weights.h5")
         target.load_weights(tmp_path / "m.weights.h5")
         assert_same(canonical(target), canonical(source))
+
+
+@pytest.mark.parametrize(
+    ("make", "cure"),
+    [
+        (lambda: kf.PackedLSTM(4, dropout=0.5), "input_dropout"),
+        (lambda: kf.PackedGRU(4, 2, go_backwards=True), "bidirectional=True"),
+        (lambda: layers.Bidirectional(kf.PackedLSTM(4, 2)), "bidirectional=True"),
+    ],
+)
+def test_what_would_mislead_is_refused(make, cure):
+    with pytest.raises((ValueError, NotImplementedError), match=cure):
+        make()(normal((2, 5, 3)))
+
+
+@pytest.mark.parametrize("options", [{"num_layers": 2}, {"bidirectional": True}], ids=str)
+def test_a_built_layer_pickles(options):
+    layer, x = kf.PackedGRU(4, **options), normal((2, 5, 3))
+    expected = layer(x)
+    assert_close(pickle.loads(pickle.dumps(layer))(x), expected)
+
+
+def test_an_activation_may_be_a_plain_function():
+    def squashed(x):
+        return x / (1 + abs(x))
+
+    layer, x = kf.PackedLSTM(4, 2, activation=squashed), normal((2, 5, 3))
+    y, stock = (
+        layer(x),
+        keras.Sequential([layers.LSTM(4, "softsign", return_sequences=s) for s in (True, False)]),
+    )
+    stock.build(x.shape)
+    stock.set_weights(list(layer.canonical_weights().values()))
+    assert_close(y, stock(x))
