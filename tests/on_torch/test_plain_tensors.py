@@ -37,10 +37,13 @@ def test_fake_tensors(native):
         assert kf.ops.layer_norm(torch.empty(4, 8)).shape == (4, 8)
 
 
-def test_a_packed_layer_exports_with_a_free_length(tmp_path):
+def test_a_packed_layer_exports_to_onnx_only_with_a_fixed_length(tmp_path):
     onnxruntime = pytest.importorskip("onnxruntime")
-    model, x = stack((None, 4), kf.PackedLSTM(4)), normal((2, 9, 4))
-    expected = model(x)
-    model.export(tmp_path / "net.onnx", format="onnx", verbose=False)
-    session = onnxruntime.InferenceSession(tmp_path / "net.onnx")
-    assert_close(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0], expected)
+    free, fixed = (stack((steps, 4), kf.PackedLSTM(4)) for steps in (None, 9))
+    x, path = normal((2, 9, 4)), tmp_path / "net.onnx"
+    free(x), fixed(x)
+    with pytest.raises(ValueError, match="fixed number of steps"):
+        free.export(path, format="onnx", verbose=False)
+    fixed.export(path, format="onnx", verbose=False)
+    session = onnxruntime.InferenceSession(path)
+    assert_close(session.run(None, {session.get_inputs()[0].name: x.numpy()})[0], fixed(x))
