@@ -1,6 +1,9 @@
 """Fused normalization layers for Keras 3, with checkpoints that interchange with the stock ones."""
 
 from keras_fusednorm import cudnn, engines, ops, testing
+from keras_fusednorm.chains.accelerate import accelerate
+from keras_fusednorm.chains.declared import declare_rms_norm
+from keras_fusednorm.chains.explain import explain
 from keras_fusednorm.engines.override import kernels
 from keras_fusednorm.errors import (
     CheckpointError,
@@ -21,9 +24,6 @@ from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormali
 from keras_fusednorm.layers.packed_rnn import PackedGRU, PackedLSTM, PackedSimpleRNN
 from keras_fusednorm.packing.layout import Field
 from keras_fusednorm.packing.saveable import SaveableLayer
-from keras_fusednorm.rewrites.accelerate import accelerate
-from keras_fusednorm.rewrites.declared import declare_rms_norm
-from keras_fusednorm.rewrites.explain import explain
 from keras_fusednorm.rewrites.fold import fold
 from keras_fusednorm.rewrites.fuse import fuse
 from keras_fusednorm.rewrites.unfuse import unfuse

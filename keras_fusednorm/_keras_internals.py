@@ -15,6 +15,10 @@ from keras_fusednorm._private import private
 _STATE = "keras.src.backend.common.global_state"
 _get_global = private(_STATE, "get_global_attribute", "`accelerate`, and a packed layer,")
 _set_global = private(_STATE, "set_global_attribute", "A packed layer")
+# Newer releases of Keras have moved the class to a module of its own.
+_AutocastScope = private(
+    "keras.src.backend.common.autocast_scope", "AutocastScope", "`accelerate`"
+) or private("keras.src.backend.common.variables", "AutocastScope", "`accelerate`")
 _walk_saveable = private(
     "keras.src.saving.saving_lib", "_walk_saveable", "Matching a file's layers"
 )
@@ -28,6 +32,8 @@ set_mask = private(
     "keras.src.backend.common.masking", "set_keras_mask", "A mask in a chain of layers"
 )
 
+WHY_NO_CHAINS = next((h.reason for h in (_get_global, _AutocastScope, mask_of) if not h), None)
+
 # ---- Layers and their variables
 
 
@@ -37,6 +43,29 @@ def sublayers(layer: keras.Layer) -> list[keras.Layer]:
     beside = (other for other in layer._layers if not isinstance(other, keras.layers.InputLayer))
     skipped = getattr(layer, "_functional", None)
     return list({id(each): each for each in (*listed, *beside) if each is not skipped}.values())
+
+
+def children_stamp(layer: keras.Layer) -> tuple[int, ...]:
+    """It changes when a layer gets another sublayer, or a Sequential model another graph."""
+    graph = functional_of(layer) if isinstance(layer, keras.Sequential) else None
+    return *map(id, layer._layers), *[id(graph)] * (graph is not None)
+
+
+def raw_value(variable: keras.Variable) -> Any:
+    """Its value in its own dtype, whatever the layer around computes in."""
+    with _AutocastScope(None):
+        return variable.value
+
+
+def autocast_as(operation: Any) -> contextlib.AbstractContextManager[Any]:
+    """Inside it, variables are read in the dtype that they have in this layer's own call."""
+    if not isinstance(operation, keras.Layer):
+        return contextlib.nullcontext()
+    dtype = operation.compute_dtype
+    if _get_global("autocast_scope") is None:
+        is_mixed = dtype != operation.variable_dtype
+        return _AutocastScope(dtype) if is_mixed else contextlib.nullcontext()
+    return _AutocastScope(dtype if operation.autocast and "float" in dtype else None)
 
 
 def own_weights(layer: keras.Layer) -> list[keras.Variable]:
@@ -148,7 +177,7 @@ class VariableView(keras.Variable):
 
 def outermost_layer() -> keras.Layer | None:
     """The layer that the current call came in through."""
-    return getattr(_get_global("current_call_ctx"), "entry_layer", None)
+    return getattr(call_context(), "entry_layer", None)
 
 
 def training_flag(kwargs: dict[str, Any]) -> Any:
@@ -156,7 +185,7 @@ def training_flag(kwargs: dict[str, Any]) -> Any:
 
     As in a real call, a value that is given also stands for the calls that follow.
     """
-    context = _get_global("current_call_ctx")
+    context = call_context()
     if "training" not in kwargs:
         return getattr(context, "training", None)
     if context is not None:
@@ -164,11 +193,22 @@ def training_flag(kwargs: dict[str, Any]) -> Any:
     return kwargs["training"]
 
 
-@contextlib.contextmanager
-def keeping_training_flag() -> Iterator[None]:
-    flag = training_flag({})
-    yield
-    training_flag({"training": flag})
+def call_context() -> Any:
+    """An object that lives as long as the outermost call of a layer, or None outside any."""
+    return _get_global("current_call_ctx")
+
+
+def shows_call_context() -> bool:
+    """Whether this release of Keras keeps a call's context where the functions here look."""
+    seen = []
+
+    class Probe(keras.Layer):
+        def call(self, x: Any, training: Any = None) -> Any:
+            seen.append(training_flag({}))
+            return x
+
+    Probe(name="probe")(keras.ops.zeros(()), training=True)
+    return seen[-1:] == [True]
 
 
 def is_rematerialized(operation: Any) -> bool:
@@ -182,6 +222,7 @@ def is_watched(operation: Any) -> bool:
         state.get("_forward_hooks")
         or state.get("_forward_pre_hooks")
         or state.get("_backward_hooks")
+        or state.get("_backward_pre_hooks")
         or state.get("_calibration_capture")
     )
 
@@ -205,10 +246,10 @@ def nodes(model: keras.Model) -> list[Any]:
     return [node for node in ordered if node.operation is not None and not node.is_input]
 
 
-def call_node(node: Any, values: dict[int, Any], wrap: Any, **extra: Any) -> Any:
+def call_node(node: Any, values: dict[int, Any], wrap: Any) -> Any:
     """`wrap` is what the model hands to `RUN_GRAPH`, and `values` go by `id(symbolic tensor)`."""
     args, kwargs = node.arguments.fill_in(values)
-    return (node.operation if extra else wrap(node.operation))(*args, **{**kwargs, **extra})
+    return wrap(node.operation)(*args, **kwargs)
 
 
 def training_flag_of(node: Any, wrap: Any) -> Any:

@@ -14,6 +14,7 @@ import pytest
 import keras_fusednorm as kf
 from keras_fusednorm import engines
 from keras_fusednorm.backend import backend, library
+from keras_fusednorm.chains import report
 from keras_fusednorm.cli.main import main
 from tests import frameworks
 from tests.frameworks import BACKEND
@@ -96,10 +97,17 @@ def ran(monkeypatch):
 
     def spy(owner, method, note):
         original = getattr(owner, method)
-        monkeypatch.setattr(owner, method, lambda *a: note(a[0]) or original(*a), raising=False)
+
+        def watched(*arguments):
+            if report.current() is None:  # `explain` only rehearses.
+                note(arguments[0])
+            return original(*arguments)
+
+        monkeypatch.setattr(owner, method, watched, raising=False)
 
     for name, engine in {**engines._ENGINES, "plain": engines.PLAIN}.items():
-        spy(engine, "run", lambda op, name=name: found.append((name, op.name)))
+        for method in ("run", "run_later"):
+            spy(engine, method, lambda op, name=name: found.append((name, op.name)))
     spy(backend, "call_kernel", found.kernels.append)
     return found
 

@@ -10,7 +10,8 @@ import pytest
 from keras import layers, ops
 
 import keras_fusednorm as kf
-from keras_fusednorm.rewrites.graph import walk
+from keras_fusednorm.chains.walking import walk
+from tests.frameworks import BACKEND
 from tests.helpers import array, assert_close, assert_same, normal, scramble
 from tests.models import assert_accelerates, functional, step_of
 
@@ -200,7 +201,7 @@ def test_layers_that_python_code_calls(ran, built):
     assert [op for _, op in ran] == ["layer_norm", "rms_norm", "batch_norm"]
     assert [row.fused for row in kf.explain(fast).rows] == [
         "layer norm",
-        "RMS norm",
+        "residual + " * (BACKEND == "tensorflow") + "RMS norm",  # It shows the `+`.
         "batch norm + relu",
     ]
 

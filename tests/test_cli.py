@@ -259,7 +259,15 @@ def test_names_in_a_file_cannot_drive_the_terminal(cli, tmp_path):
 @pytest.mark.slow
 @pytest.mark.portable
 @pytest.mark.parametrize(
-    "name", ["MobileNetV2", "EfficientNetB0", "ResNet50", "ConvNeXtTiny", "transformer"]
+    "name",
+    [
+        "MobileNetV2",
+        "EfficientNetB0",
+        "ResNet50",
+        "ConvNeXtTiny",
+        "transformer",
+        "inverted_residual",
+    ],
 )
 def test_the_benchmarks_pytorch_models_have_their_namesakes_weights(name):
     pytest.importorskip("torch")

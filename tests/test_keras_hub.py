@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import keras_fusednorm as kf
-from keras_fusednorm.rewrites import declared
+from keras_fusednorm.chains import declared
 from tests.helpers import assert_close, joined, normal, with_gradients
 
 models = pytest.importorskip("keras_hub", exc_type=ImportError).models

@@ -3,11 +3,13 @@
 struct Activation {
   enum Kind { kLinear, kRelu, kLeakyRelu, kSilu, kHardSilu } kind = kLinear;
   double parameter = 0;  // ReLU's ceiling, leaky ReLU's slope, or the scale inside SiLU's sigmoid.
+  bool open_at_zero = false;  // Whether leaky ReLU's slope is 1 there. Frameworks differ.
 };
 
 inline Activation activation_of(const Call& call, const std::string& prefix = "") {
   const Index kind = call.integer(prefix + "activation", 0, Activation::kHardSilu);
-  return {static_cast<Activation::Kind>(kind), call.number(prefix + "parameter")};
+  return {static_cast<Activation::Kind>(kind), call.number(prefix + "parameter"),
+          call.number(prefix + "open_at_zero") != 0};
 }
 
 template <class R>
@@ -32,8 +34,11 @@ struct Relu {
 template <class R>
 struct LeakyRelu {
   R slope;
+  R slope_at_zero;
   FUSEDNORM_INLINE Vec<R> value(Vec<R> z) const { return z < 0 ? z * slope : z; }
-  FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R> z) const { return z > 0 ? dy : dy * slope; }
+  FUSEDNORM_INLINE Vec<R> gate(Vec<R> dy, Vec<R> z) const {
+    return z > 0 ? dy : dy * (z == 0 ? splat(slope_at_zero) : splat(slope));
+  }
 };
 
 template <class R>
@@ -63,7 +68,8 @@ FUSEDNORM_INLINE inline void with_activation(const Activation& activation, const
   switch (activation.kind) {
     case Activation::kLinear: return body(Linear<R>{});
     case Activation::kRelu: return body(Relu<R>{parameter});
-    case Activation::kLeakyRelu: return body(LeakyRelu<R>{parameter});
+    case Activation::kLeakyRelu:
+      return body(LeakyRelu<R>{parameter, activation.open_at_zero ? R(1) : parameter});
     case Activation::kSilu: return body(Silu<R>{parameter});
     case Activation::kHardSilu: return body(HardSilu<R>{});
   }

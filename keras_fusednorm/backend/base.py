@@ -4,9 +4,12 @@ import contextlib
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import keras
+
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.backend.notes import Notes, OnShown
 
 Tensor: TypeAlias = Any
 # Tensors go by name. The gradient of "x" is "dx".
@@ -40,10 +43,35 @@ class Rule(NamedTuple):
     saves: Names  # Those that `backward` may read.
     constants: Names  # The inputs that have no gradient.
     overwritten: Names  # Those that the caller may assign to before the backward pass.
+    # Inputs that `backward` does not read, and what stands in for them if `plain` needs them.
+    released: Names = ()
+    stand_ins: Function | None = None
+    optional: Names = ()  # The outputs whose gradient `backward` can do without.
 
     @property
     def returns(self) -> Names:
         return self.outputs + self.reports
+
+
+class Pass(Protocol):
+    """One forward or backward pass of an op."""
+
+    def __hash__(self) -> int: ...
+
+    def by_kernel(self, inputs: Tensors) -> Tensors: ...
+
+    def by_formulas(self, inputs: Tensors) -> Tensors:
+        """The same results, but for those that only the kernel's own backward pass reads."""
+
+    @property
+    def splits(self) -> bool:
+        """Whether it can run on each part of a batch by itself."""
+
+    def batch_axis(self, name: str) -> int | None:
+        """None for a tensor that all samples share."""
+
+    def is_summed(self, name: str) -> bool:
+        """Whether a result is a sum over the batch."""
 
 
 class Site(NamedTuple):
@@ -67,6 +95,9 @@ class Backend:
     vendor: Any = None
     # Keras's own recurrent layers differ in what a masked step gives before any unmasked one.
     masked_step_gives_state = False
+    leaky_relu_is_open_at_zero = False  # Whether its slope is 1 there.
+    shows_ops_afterwards = False  # Whether a tensor tells which op has made it.
+    keeps_every_input = False  # Whether all of an op's inputs are kept for its backward pass.
 
     def site(self, x: Tensor | None = None) -> Site:
         return Site(plain=True)
@@ -85,6 +116,22 @@ class Backend:
     def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
         """At least what the rule returns. Only its outputs carry gradients."""
         return without_gradients(rule.plain(inputs), but=rule.outputs)
+
+    def differentiable_later(self, rule: Rule, inputs: Tensors) -> Tensor:
+        """The rule's y, of x's shape. It is not computed unless it is read, if that can be had."""
+        return self.differentiable(rule, inputs)["y"]
+
+    def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
+        """For a call of the model that begins now. `wanted` is what `kf.kernels` has said."""
+        return Notes()
+
+    def watches_every_layer(self) -> bool:
+        """Whether the framework has a hook that sees the calls of all layers."""
+        return False
+
+    def run_pass(self, work: Pass, inputs: Tensors, is_asked_for: bool) -> Tensors:
+        """By the kernel, unless the trace that is made now turns out to run where none can."""
+        return work.by_kernel(inputs)
 
     def call_kernel(
         self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
@@ -109,6 +156,10 @@ class Backend:
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         """Along the last axis."""
         return x + bias
+
+    def with_sizes(self, x: Tensor, sizes: Mapping[int, int]) -> Tensor:
+        """x, which is now known to have these sizes along these axes."""
+        return x
 
     def broadcast_together(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         """Tensors of one rank. It costs nothing where they turn out to have one shape."""
@@ -198,6 +249,17 @@ class Backend:
 
 def without_gradients(results: Tensors, but: Names) -> Tensors:
     return {n: t if n in but else keras.ops.stop_gradient(t) for n, t in results.items()}
+
+
+def once_for_a_call(key: Hashable, compute: Callable[[], bool]) -> bool:
+    """The answer holds until the outermost call of a layer ends."""
+    context = internals.call_context()
+    if context is None:
+        return compute()
+    answers = vars(context).setdefault("keras_fusednorm", {})
+    if key not in answers:
+        answers[key] = compute()
+    return bool(answers[key])
 
 
 def callers() -> Iterator[FrameType]:

@@ -10,10 +10,10 @@ import keras
 import numpy as np
 from keras import layers
 
+from keras_fusednorm.chains.accelerate import accelerate
+from keras_fusednorm.chains.explain import explain
 from keras_fusednorm.cli import idx, terminal
 from keras_fusednorm.printing import table
-from keras_fusednorm.rewrites.accelerate import accelerate
-from keras_fusednorm.rewrites.explain import explain
 
 BATCH_SIZE = 50
 

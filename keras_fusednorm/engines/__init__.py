@@ -85,7 +85,7 @@ def select(name: str, request: Request) -> Engine:
                 "Pass engine='auto' to get one that can."
             )
         return _ENGINES[name]
-    if not (request.on_gpu or request.in_xla or (request.sharded and request.derived)):
+    if not (request.on_gpu or request.in_xla or (request.sharded and not request.splits)):
         if (reason := _NATIVE.why_not(request)) is None:
             return _NATIVE
         _warn_once(reason)
@@ -100,7 +100,8 @@ def covers(name: str, kernel: str) -> bool:
 
 
 def choose(name: str, op: Op, x: Tensor, training: bool = True) -> Engine:
-    return select(name, request_for(op.name, x, training=training, derived=op.derived))
+    request = request_for(op.name, x, training=training, derived=op.derived)
+    return select(name, request._replace(splits=op.splits))
 
 
 def run(name: str, op: Op, inputs: Tensors, training: bool = True) -> Tensors:

@@ -5,7 +5,7 @@ import functools
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
-from keras_fusednorm.backend import Rule, Tensors, backend
+from keras_fusednorm.backend import Rule, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names, without_gradients
 
 
@@ -31,6 +31,7 @@ class Request(NamedTuple):
     plain: bool = False  # Only the framework's own ops will do.
     sharded: bool = False
     derived: bool = True  # Whether the op's formulas have a backward pass.
+    splits: bool = True  # Whether it can run on each part of a batch by itself.
 
 
 class Op:
@@ -52,6 +53,20 @@ class Op:
     saves: ClassVar[Any] = ()
     constants: ClassVar[Any] = ()
     overwritten: ClassVar[Any] = ()
+    released: ClassVar[Any] = ()  # It holds for the native kernel.
+    optional: ClassVar[Any] = ()
+
+    splits: ClassVar[Any] = True  # Whether it can run on each part of a batch by itself.
+    shared: ClassVar[
+        Any
+    ] = ()  # The tensors without a batch axis. Their gradients have none either.
+
+    def batch_axis(self, name: str) -> int | None:
+        return None if name in self.shared or name.removeprefix("d") in self.shared else 0
+
+    def stand_ins(self, known: Tensors) -> Tensors:
+        """For the inputs that were released: others that give the same results and derivatives."""
+        return {}
 
     def forward(self, engine: "Engine", tensors: Tensors, keep: bool) -> Tensors:
         """An op may put a pass together from several, or from another op's."""
@@ -95,14 +110,20 @@ class Engine(abc.ABC):
     def _with_autodiff(self, op: Op, inputs: Tensors) -> Tensors:
         return without_gradients(op.forward(self, inputs, False), but=op.outputs)
 
+    def run_later(self, op: Op, inputs: Tensors) -> Tensor:
+        """The op's y, which is not computed unless it is read."""
+        return backend.differentiable_later(self._rule(op, op.saves), inputs)
+
     def _with_own_backward(self, op: Op, inputs: Tensors, saves: Names) -> Tensors:
-        rule = Rule(
+        return backend.differentiable(self._rule(op, saves), inputs)
+
+    def _rule(self, op: Op, saves: Names) -> Rule:
+        return Rule(
             functools.partial(op.forward, self),
             functools.partial(op.backward, self),
             functools.partial(op.forward, REFERENCE, keep=False),
-            op.outputs, op.reports, saves, op.constants, op.overwritten,
+            op.outputs, op.reports, saves, op.constants, op.overwritten, optional=op.optional,
         )  # fmt: skip
-        return backend.differentiable(rule, inputs)
 
 
 class Reference(Engine):
@@ -126,3 +147,10 @@ class Reference(Engine):
 REFERENCE = Reference(Style(wide=True))
 # For an export, and wherever nothing faster applies: no float64, and no custom gradient.
 PLAIN = Reference(Style())
+
+
+def stand_in(engine: Engine) -> Engine:
+    """Plain ops under another engine's name, for a call on placeholders."""
+    plain = Reference(Style())
+    plain.name = engine.name
+    return plain

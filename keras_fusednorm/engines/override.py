@@ -6,8 +6,7 @@ from collections.abc import Iterator
 
 from keras_fusednorm.backend import backend
 
-_this_thread = threading.local()
-_all_threads: list[bool] = []
+_choices: dict[int, bool] = {}  # By thread.
 
 
 @contextlib.contextmanager
@@ -24,16 +23,22 @@ def kernels(enabled: bool = True) -> Iterator[None]:
     Yields:
         Nothing.
     """
-    outer = getattr(_this_thread, "choice", None)
-    _this_thread.choice = bool(enabled)
-    _all_threads.append(bool(enabled))
+    thread = threading.get_ident()
+    outer, _choices[thread] = _choices.get(thread), bool(enabled)
     try:
         yield
     finally:
-        _this_thread.choice = outer
-        _all_threads.pop()
+        if outer is None:
+            del _choices[thread]
+        else:
+            _choices[thread] = outer
 
 
 def choice() -> bool | None:
-    own = getattr(_this_thread, "choice", None)
-    return _all_threads[-1] if own is None and _all_threads and backend.borrows_thread() else own
+    if not _choices:
+        return None
+    own = _choices.get(threading.get_ident())
+    if own is None and backend.borrows_thread():
+        # Nothing tells whose work this thread is doing, and plain ops are right for all.
+        return all(_choices.copy().values())
+    return own

@@ -19,10 +19,14 @@ class Xla(Engine):
         return _compiled(op.formulas.forward, op, tensors, wanted)
 
     def backward(self, op: Op, tensors: Tensors, wanted: Names) -> Tensors:
-        return _compiled(op.formulas.backward if op.derived else _by_autodiff, op, tensors, wanted)
+        return _compiled(backward_of(op), op, tensors, wanted)
 
     def run(self, op: Op, inputs: Tensors) -> Tensors:
         return self._with_own_backward(op, inputs, op.saves if op.derived else ())
+
+
+def backward_of(op: Op) -> Callable[..., Tensors]:
+    return op.formulas.backward if op.derived else _by_autodiff
 
 
 def _by_autodiff(op: Op, tensors: Tensors, wanted: Names, style: Style) -> Tensors:

@@ -15,6 +15,9 @@ from keras_fusednorm.ops.activations import LINEAR, Activation
 from keras_fusednorm.ops.norm import batch, group
 from keras_fusednorm.ops.norm.op import Norm
 
+SEPARABLE = (keras.layers.SeparableConv1D, keras.layers.SeparableConv2D)
+DEPTHWISE = (keras.layers.DepthwiseConv1D, keras.layers.DepthwiseConv2D)
+
 
 @backend.untraced
 def batch_norm(
@@ -36,10 +39,8 @@ def batch_norm(
     return arguments.as_tensor(results["y"], layer.compute_dtype)
 
 
-def batch_norm_on_images(
-    layer: keras.Layer, training: Any, activation: Activation, dtype: str
-) -> tuple[Norm, Tensors]:
-    """The op for images with their channels last, and all its inputs but those."""
+def batch_norm_op(layer: keras.Layer, training: Any, rank: int, dtype: str) -> tuple[Norm, Tensors]:
+    """The op without a residual or an activation, and all its inputs but x."""
     momentum = _momentum(layer, training)
     prefix = "" if momentum is None else "moving_"
     weights = {
@@ -48,8 +49,8 @@ def batch_norm_on_images(
         f"{prefix}mean": layer.moving_mean,
         f"{prefix}variance": layer.moving_variance,
     }
-    tensors = {name: arguments.as_tensor(w, dtype) for name, w in weights.items() if w is not None}
-    return Norm(3, 0, float(layer.epsilon), activation, momentum is not None, momentum), tensors
+    op = Norm(layer.axis % rank, 0, float(layer.epsilon), LINEAR, momentum is not None, momentum)
+    return op, arguments.tensors(weights, dtype)
 
 
 def _momentum(layer: keras.Layer, training: Any) -> float | None:
@@ -116,6 +117,20 @@ def _axes(layer: keras.Layer) -> list[int]:
     return [layer.axis] if isinstance(layer.axis, int) else list(layer.axis)
 
 
+def is_over_last_axes(layer: keras.Layer) -> bool:
+    axes = _axes(layer)
+    shape = (layer.get_build_config() or {}).get("input_shape")
+    rank = len(shape) if shape else 0
+    return [a - rank if a >= 0 and rank else a for a in axes] == list(range(-len(axes), 0))
+
+
+def _as_built(layer: keras.Layer, x: Tensor) -> Tensor:
+    """A graph may leave open the sizes that the layer's weights fix."""
+    shape = (layer.get_build_config() or {}).get("input_shape") or ()
+    sizes = {axis: shape[axis] for axis in _axes(layer) if shape}
+    return backend.with_sizes(x, sizes or getattr(layer.input_spec, "axes", {}))
+
+
 def _narrowed(layer: keras.Layer, x: Tensor, results: Any, return_sum: bool) -> Any:
     """The sum stays in the dtype of its addends."""
     y = arguments.as_tensor(results[0] if return_sum else results, layer.compute_dtype)
@@ -128,6 +143,9 @@ def widened(layer: keras.Layer, x: Tensor) -> Tensor:
     Keras's own autocast would turn a float32 70,000 into a float16 infinity before it is
     normalized.
     """
+    has_rank = backend.is_dense(x) and getattr(x.shape, "rank", None) is not None
+    if has_rank and None in tuple(x.shape)[1:]:
+        x = _as_built(layer, x)
     if arguments.dtype_of(x) == layer.compute_dtype:
         return x
     return keras.ops.cast(x, arguments.at_least_float32(layer.compute_dtype))

@@ -77,9 +77,13 @@ class TakesResidual:
             "broadcast_residual": self.broadcast_residual,
         }
 
+    def note_residual(self) -> None:
+        if not self.took_residual:
+            internals.set_untracked(self, took_residual=True)
+
     def _output_spec(self, inputs: Any, residual: Any) -> keras.KerasTensor:
         if residual is not None:
-            internals.set_untracked(self, took_residual=True)
+            self.note_residual()
             if not self.broadcast_residual:
                 arguments.check_shape("residual", residual.shape, inputs.shape, "the input's own")
         return keras.KerasTensor(inputs.shape, self.compute_dtype)
@@ -87,8 +91,7 @@ class TakesResidual:
     def _addends(self, inputs: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if residual is None:
             return inputs, None
-        if not self.took_residual:
-            internals.set_untracked(self, took_residual=True)
+        self.note_residual()
         return (
             backend.broadcast_together(inputs, residual)
             if self.broadcast_residual

@@ -1,4 +1,4 @@
-"""What `fuse` leaves where it has absorbed one of `keras.ops`."""
+"""A layer in files that `fuse` wrote up to 0.2.0, where it had absorbed one of `keras.ops`."""
 
 from typing import Any
 

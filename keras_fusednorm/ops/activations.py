@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
-from keras_fusednorm.backend import Tensor
+from keras_fusednorm.backend import Tensor, backend
 
 Function = Callable[[Tensor], Tensor]
 
@@ -21,10 +21,19 @@ class Activation(NamedTuple):
     kind: str = "linear"
     parameter: float = 0.0  # ReLU's ceiling, leaky ReLU's slope, or the scale in SiLU's sigmoid.
 
+    @property
+    def word(self) -> str:
+        kind, parameter = self
+        if self == ("relu", 6):
+            return "relu6"
+        is_shown = kind == "leaky_relu" or (kind == "relu" and parameter != math.inf)
+        return f"{kind}({parameter:g})" if is_shown else kind
+
     def settings(self, prefix: str = "") -> dict[str, float]:
         return {
             f"{prefix}activation": _KINDS.index(self.kind),
             f"{prefix}parameter": self.parameter,
+            f"{prefix}open_at_zero": backend.leaky_relu_is_open_at_zero,
         }
 
 
@@ -113,7 +122,7 @@ def apply(activation: Activation, z: Tensor, exact: bool) -> Tensor:
         y = ops.where(z <= 0, _constant(0, z), z)
         return y if math.isinf(parameter) else ops.where(z >= parameter, _constant(parameter, z), y)
     if kind == "leaky_relu":
-        return ops.where(z <= 0, z * parameter, z) if exact else ops.leaky_relu(z, parameter)
+        return ops.where(_leaks(z), z * parameter, z) if exact else ops.leaky_relu(z, parameter)
     if kind == "silu":
         return ops.silu(z) if parameter == 1 and not exact else z * ops.sigmoid(z * parameter)
     if kind == "hard_silu":
@@ -128,13 +137,19 @@ def gate(activation: Activation, z: Tensor, dy: Tensor) -> Tensor:
         is_open = (z > 0) if math.isinf(parameter) else (z > 0) & (z < parameter)
         return ops.where(is_open, dy, _constant(0, z))
     if kind == "leaky_relu":
-        return ops.where(z > 0, dy, dy * parameter)
+        return ops.where(
+            z >= 0 if backend.leaky_relu_is_open_at_zero else z > 0, dy, dy * parameter
+        )
     if kind == "silu":
         sigmoid = ops.sigmoid(z * parameter)
         return dy * sigmoid * (1 + z * parameter * (1 - sigmoid))
     if kind == "hard_silu":
         return ops.where(z <= -3, _constant(0, z), ops.where(z >= 3, dy, dy * (z / 3 + 0.5)))
     return dy
+
+
+def _leaks(z: Tensor) -> Tensor:
+    return z < 0 if backend.leaky_relu_is_open_at_zero else z <= 0
 
 
 def _constant(value: float, like: Tensor) -> Tensor:

@@ -101,13 +101,17 @@ def like(name: str, value: Any, x: Tensor) -> Tensor:
     return tensor
 
 
+def tensors(given: dict[str, Any], dtype: str) -> Tensors:
+    """Those that are not None."""
+    return {name: as_tensor(value, dtype) for name, value in given.items() if value is not None}
+
+
 def per_channel(x: Tensor, axis: int, dtype: str | None = None, **given: Any) -> Tensors:
     """Those that are not None, by default in at least float32."""
-    dtype = dtype or at_least_float32(dtype_of(x))
-    tensors = {name: as_tensor(value, dtype) for name, value in given.items() if value is not None}
-    for name, tensor in tensors.items():
+    found = tensors(given, dtype or at_least_float32(dtype_of(x)))
+    for name, tensor in found.items():
         check_shape(name, tensor.shape, [x.shape[axis]], "one value per channel")
-    return tensors
+    return found
 
 
 def only(tensors: Tensors, *names: str) -> Tensors:

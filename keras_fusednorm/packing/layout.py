@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from keras_fusednorm.backend import Tensor
-from keras_fusednorm.ops.recurrent.op import GATES
+from keras_fusednorm.ops.recurrent.settings import GATES
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Whole models. One matcher finds the chains; `accelerate`, `fuse` and `explain` all read it."""
+"""`fuse`, `unfuse` and `fold`: the calls that return a new model."""

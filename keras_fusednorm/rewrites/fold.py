@@ -10,9 +10,8 @@ import numpy as np
 from keras import layers
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.rewrites import matcher
+from keras_fusednorm.layers.calls import DEPTHWISE, SEPARABLE
 from keras_fusednorm.rewrites.graph import Graph, Step
-from keras_fusednorm.rewrites.kinds import DEPTHWISE, SEPARABLE
 from keras_fusednorm.rewrites.rewriter import Rewriter
 from keras_fusednorm.rewrites.unfuse import to_stock
 
@@ -112,14 +111,15 @@ class _Folder(Rewriter):
 def _folds(layer: Any, norm: Any) -> bool:
     if type(layer) not in (*_PLAIN, *SEPARABLE, *DEPTHWISE, *_TRANSPOSED):
         return False
-    if type(norm) is not layers.BatchNormalization or matcher.why_separate(norm, layer):
+    if type(norm) is not layers.BatchNormalization or norm.compute_dtype != layer.compute_dtype:
         return False
     rank = norm.input_spec.ndim
     channels = 1 if getattr(layer, "data_format", None) == "channels_first" else rank - 1
     return (
         layer.activation is keras.activations.linear
         and layer.quantization_mode is None
-        and not layer.activity_regularizer
+        and not (layer.activity_regularizer or norm.activity_regularizer)
+        and not (internals.is_watched(norm) or internals.is_rematerialized(norm))
         and norm.axis % rank == channels
     )
 

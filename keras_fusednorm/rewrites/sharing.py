@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.rewrites import hooks
+from keras_fusednorm.chains.marks import MARK
 
 _FAMILY = "_copies"
 # What a fused layer and a stock one each have their own way.
@@ -17,7 +17,7 @@ _PARTICULAR = frozenset({"activation", "engine", "autocast", "built", "name", "_
 
 def alias(layer: keras.Layer) -> keras.Layer:
     copy = internals.alias_of(layer)
-    vars(copy).pop(hooks.MARK, None)
+    vars(copy).pop(MARK, None)
     return copy
 
 
@@ -77,9 +77,7 @@ OUR_ATTRIBUTES = OUR_ARGUMENTS | {"took_residual", "took_pre_add"}
 
 def inherit(new: keras.Layer, old: keras.Layer, replace: Callable[[Any], Any]) -> None:
     """Gives `new` what `old` holds, with `replace(item)` for each layer, variable and tensor."""
-    internals.inherit(
-        new, old, lambda value: _replace_within(value, replace), (_FAMILY, hooks.MARK)
-    )
+    internals.inherit(new, old, lambda value: _replace_within(value, replace), (_FAMILY, MARK))
 
 
 _REPLACED = (keras.Layer, keras.Variable, keras.KerasTensor)

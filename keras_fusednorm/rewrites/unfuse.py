@@ -8,14 +8,16 @@ import keras
 from keras import KerasTensor, layers
 
 from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.chains.walking import walk
+from keras_fusednorm.layers import calls
 from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormalization
 from keras_fusednorm.layers.packed_rnn import PackedRNN
 from keras_fusednorm.layers.placeholder import Unmasked
 from keras_fusednorm.ops import activations
 from keras_fusednorm.packing.saveable import SaveableLayer
-from keras_fusednorm.rewrites import kinds, masks, sharing
+from keras_fusednorm.rewrites import masks, sharing
 from keras_fusednorm.rewrites.fuse import FUSED
-from keras_fusednorm.rewrites.graph import Graph, Step, walk
+from keras_fusednorm.rewrites.graph import Graph, Step
 from keras_fusednorm.rewrites.rewriter import Rewriter
 
 _STOCK = {fused: stock for stock, fused in FUSED.items()}
@@ -25,9 +27,9 @@ _TRIALS = 12
 def unfuse(model: keras.Model) -> keras.Model:
     """Makes a new model, on the same variables, with stock layers in place of the fused ones.
 
-    What `fuse` absorbed goes back where it was. A layer that was written with its own activation
-    or residual gets new layers beside it. Packed layers stay, since a stock layer cannot share a
-    buffer.
+    A layer with its own activation or residual gets new layers beside it, which take the place of
+    any placeholders that an earlier `fuse` left. Packed layers stay, since a stock layer cannot
+    share a buffer.
 
     Args:
         model: A built model.
@@ -86,7 +88,9 @@ class _Unfuser(Rewriter):
         for step in graph.steps:
             layer = step.operation
             if self._is_norm(layer):
-                expand = self._add_first if layer.op_name in kinds.ROW_NORMS else self._expand
+                expand = (
+                    self._add_first if layer.op_name in ("layer_norm", "rms_norm") else self._expand
+                )
                 replaced |= expand(graph, step)
             elif self._unpack and isinstance(layer, PackedRNN):
                 replaced[id(step)] = [self._unpacked(step)]
@@ -103,7 +107,7 @@ class _Unfuser(Rewriter):
 
     def _is_norm(self, layer: Any) -> bool:
         if type(layer) in _STOCK:
-            return layer.op_name != "rms_norm" or not layer.built or kinds.over_last_axes(layer)
+            return layer.op_name != "rms_norm" or not layer.built or calls.is_over_last_axes(layer)
         return self._unpack and type(layer) is PackedBatchNormalization
 
     def _core(self, layer: keras.Layer) -> keras.Layer:
@@ -188,12 +192,11 @@ class _Unfuser(Rewriter):
         hands_on = layer.num_layers > 1 or layer.return_sequences
         masked = hands_on and (self._masked(step) or step.kwargs.get("mask") is not None)
         if self._wire_masks and masked and not masks.are_known(step, self.survey):
-            warnings.warn(
-                f"{layer.name!r} gets its mask from another model. Its stock layers hand that mask "
-                "on now, but may drop it once they are saved and loaded.",
-                stacklevel=2,
+            raise NotImplementedError(
+                f"{layer.name!r} gets its mask from another model, and its stock layers would lose "
+                "that mask. Put the layer that makes the mask in the same model, or pass `mask=`."
             )
-        elif self._wire_masks and (masked or (has_states and layer.num_layers > 1)):
+        if self._wire_masks and (masked or (has_states and layer.num_layers > 1)):
             return step.by(masks.Macro(layer.name, masks.Levels(layer, twin)))
         if layer.num_layers > 1 and has_states:
             raise NotImplementedError(

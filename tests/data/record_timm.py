@@ -1,6 +1,6 @@
 """Records what timm's pretrained ResNet-18 computes, into timm_resnet18.npy.
 
-    python -m tests.data.record_timm
+python -m tests.data.record_timm
 """
 
 import numpy as np

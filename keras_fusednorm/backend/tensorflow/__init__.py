@@ -13,8 +13,17 @@ import tensorflow as tf
 
 from keras_fusednorm._private import private
 from keras_fusednorm.backend import cpus, library
-from keras_fusednorm.backend.base import Backend, Function, Rule, Site, Spec, Tensor, Tensors
-from keras_fusednorm.backend.tensorflow import autodiff, checkpoints, restores, tracing, vendor
+from keras_fusednorm.backend.base import Backend, Function, Pass, Rule, Site, Spec, Tensor, Tensors
+from keras_fusednorm.backend.notes import Notes, OnShown
+from keras_fusednorm.backend.tensorflow import (
+    alternatives,
+    autodiff,
+    checkpoints,
+    notes,
+    restores,
+    tracing,
+    vendor,
+)
 
 # XLA compiles once per shape and frees nothing. Past this many shapes for one pass, eager calls run
 # its formulas uncompiled, so that memory stays bounded.
@@ -26,7 +35,7 @@ _context = private("tensorflow.python.eager.context", "context", "A native kerne
 
 
 class TensorFlow(Backend):
-    has_xla = jit_excludes_kernels = True
+    has_xla = jit_excludes_kernels = shows_ops_afterwards = True
     vendor_kernels = ("batch_norm",)
     vendor = vendor
 
@@ -53,6 +62,15 @@ class TensorFlow(Backend):
     def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
         return autodiff.differentiable(rule, inputs)
 
+    def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
+        return notes.for_call(model, wanted)
+
+    def run_pass(self, work: Pass, inputs: Tensors, is_asked_for: bool) -> Tensors:
+        # Keras traces its steps again whenever it compiles them differently.
+        if tf.executing_eagerly() or is_asked_for or tracing.in_keras_step():
+            return work.by_kernel(inputs)
+        return alternatives.run(work, inputs, (library.instruction_set(), self.threads()))
+
     def call_kernel(
         self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
     ) -> Tensors:
@@ -74,11 +92,9 @@ class TensorFlow(Backend):
 
     def threads(self) -> int:
         from_environment = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
-        return (
-            tf.config.threading.get_intra_op_parallelism_threads()
-            or (int(from_environment) if from_environment.isdigit() else 0)
-            or cpus.available()
-        )
+        limit = tf.config.threading.get_intra_op_parallelism_threads()
+        limit = limit or (int(from_environment) if from_environment.isdigit() else 0)
+        return min(limit, cpus.available()) if limit else cpus.available()
 
     def compiled(self, key: Hashable, function: Function, inputs: Tensors) -> Tensors | None:
         if tracing.compiling_with_xla():
@@ -102,6 +118,12 @@ class TensorFlow(Backend):
 
     def add_bias(self, x: Tensor, bias: Tensor) -> Tensor:
         return tf.nn.bias_add(x, bias) if x.shape.rank > 1 else x + bias  # Faster than a broadcast.
+
+    def with_sizes(self, x: Tensor, sizes: Mapping[int, int]) -> Tensor:
+        shape = list(x.shape)
+        for axis, size in sizes.items():
+            shape[axis] = shape[axis] or size
+        return x if shape == list(x.shape) else tf.ensure_shape(x, shape)
 
     def broadcast_together(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
         if a.shape.is_fully_defined() and b.shape.is_fully_defined():

@@ -1,12 +1,14 @@
 """What TensorFlow is doing around the current call. It has no public way to ask."""
 
 import inspect
-from collections.abc import Sequence
+import weakref
+from collections.abc import Iterator, MutableMapping, Sequence
+from types import FrameType
 
 import tensorflow as tf
 
 from keras_fusednorm._private import private
-from keras_fusednorm.backend.base import Site, Tensor, callers
+from keras_fusednorm.backend.base import Site, Tensor, callers, once_for_a_call
 
 _FEATURE = "A fused gradient"
 _RECORD, _FORWARD_MODE = (
@@ -29,6 +31,8 @@ _TRAINER = private("keras.src.backend.tensorflow.trainer", "__name__", _FEATURE)
 
 _HOOKS = (recording_gradients, stop_recording, let_new_tapes_record, _pack_tangents)
 MISSING = next((h.reason for h in (*_HOOKS, _in_xla, _saving, _PFOR, _TRAINER) if not h), None)
+
+_of_keras_steps: MutableMapping[tf.Graph, bool] = weakref.WeakKeyDictionary()
 
 # These only make things faster.
 xla_barrier = private("tensorflow.compiler.tf2xla.python.xla", "optimization_barrier", "Speed")
@@ -71,12 +75,27 @@ def ignores_custom_gradients(tensors: Sequence[Tensor]) -> bool:
 
 def vectorizing() -> bool:
     """Whether `tf.vectorized_map` or `tape.jacobian` will rewrite the ops made now."""
-    return not tf.executing_eagerly() and any(frame.f_code is _PFOR for frame in callers())
+    if tf.executing_eagerly():
+        return False
+    graph = tf.compat.v1.get_default_graph()
+    # A layer may vectorize a part of its call. That part is made in the same graph, in this scope.
+    key = "vectorizing", id(graph), graph.get_name_scope().rpartition("loop_body")[0:2]
+    return once_for_a_call(key, lambda: any(frame.f_code is _PFOR for frame in callers()))
 
 
 def in_keras_step() -> bool:
     """The trainer's inner functions are what it traces. `fit` itself may call an exporter."""
-    return any(
-        frame.f_code.co_flags & inspect.CO_NESTED and frame.f_globals.get("__name__") == _TRAINER
-        for frame in callers()
-    )
+    graph = tf.compat.v1.get_default_graph()
+    if graph not in _of_keras_steps:
+        _of_keras_steps[graph] = any(f.f_code.co_flags & inspect.CO_NESTED for f in _in_trainer())
+    return _of_keras_steps[graph]
+
+
+def in_stock_step() -> bool:
+    """Whether the step is Keras's own, and not one that a subclass has written."""
+    steps = ("train_step", "test_step", "predict_step")
+    return any(frame.f_code.co_name in steps for frame in _in_trainer())
+
+
+def _in_trainer() -> Iterator[FrameType]:
+    return (frame for frame in callers() if frame.f_globals.get("__name__") == _TRAINER)

@@ -10,21 +10,25 @@ import torch
 from keras_fusednorm._private import private
 from keras_fusednorm.backend import library
 from keras_fusednorm.backend.base import Backend, Rule, Site, Spec, Tensor, Tensors
-from keras_fusednorm.backend.torch import autodiff, kernels, plain, vendor
+from keras_fusednorm.backend.notes import Notes, OnShown
+from keras_fusednorm.backend.torch import autodiff, kernels, notes, plain, vendor
 
 _DEFAULT_DEVICE = private("keras.src.backend.torch", "core.DEFAULT_DEVICE", "A packed layer") or (
     private("keras.src.backend.torch.ops.core", "DEFAULT_DEVICE", "A packed layer")
 )
+_has_global_hook = private("torch.nn.modules.module", "_has_any_global_hook", "A chain")
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # New in PyTorch 2.7.
 
 
 class Torch(Backend):
     vendor_kernels = ("batch_norm", "group_norm", "layer_norm", "rms_norm", "lstm", "gru", "rnn")
     vendor = vendor
+    keeps_every_input = True
 
     def site(self, x: Tensor | None = None) -> Site:
         if x is None:
             x = keras.ops.zeros(())
+        x = notes.plain(x)
         exporting = _is_exporting() or torch.jit.is_tracing()
         return Site(on_gpu=not x.is_cpu, plain=exporting or not plain.are_plain(x))
 
@@ -38,7 +42,16 @@ class Torch(Backend):
         return plain.MISSING or library.WHY_MISSING
 
     def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
-        return autodiff.differentiable(rule, inputs)
+        return autodiff.differentiable(rule, {name: notes.plain(t) for name, t in inputs.items()})
+
+    def differentiable_later(self, rule: Rule, inputs: Tensors) -> Tensor:
+        return autodiff.differentiable_later(rule, inputs)
+
+    def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
+        return notes.for_call(on_shown, wanted)
+
+    def watches_every_layer(self) -> bool:
+        return not _has_global_hook or bool(_has_global_hook())
 
     def call_kernel(
         self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]

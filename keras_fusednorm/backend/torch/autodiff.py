@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from keras_fusednorm.backend.base import Names, Rule, Tensor, Tensors, without_gradients
+from keras_fusednorm.backend.torch.lazy import Cell, Lazy, snapshot
 from keras_fusednorm.backend.torch.plain import are_plain
 
 
@@ -19,37 +20,85 @@ def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
     return dict(zip(rule.returns, _Fused.apply(rule, tuple(inputs), *inputs.values())))
 
 
+def differentiable_later(rule: Rule, inputs: Tensors) -> Tensor:
+    if not inputs["x"].is_meta and not are_plain(*inputs.values()):
+        return differentiable(rule, inputs)["y"]
+    # The caller may change y in place, so the backward pass must not rely on it.
+    rule = rule._replace(saves=tuple(name for name in rule.saves if name != "y"), released=())
+    return _Later.apply(rule, tuple(inputs), *map(snapshot, inputs.values()))
+
+
 class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rule: Rule, names: Names, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = rule.forward(dict(zip(names, tensors)), True)
-        ctx.rule, ctx.names = rule, names
-        kept = [
-            t.clone() if name in rule.overwritten and not t.requires_grad else t
+        kept = {
+            name: t.clone() if name in rule.overwritten and not t.requires_grad else t
             for name, t in zip(names, tensors)
-        ]
-        ctx.save_for_backward(*kept, *[results[name] for name in rule.saves])
+            if name not in rule.released
+        }
+        kept |= {name: results[name] for name in rule.saves}
+        ctx.rule, ctx.names, ctx.kept = rule, names, tuple(kept)
+        ctx.save_for_backward(*kept.values())
         ctx.mark_non_differentiable(*[results[n] for n in rule.returns if n not in rule.outputs])
+        ctx.set_materialize_grads(False)
+        ctx.specs = [(results[name].shape, results[name].dtype) for name in rule.outputs]
         return tuple(results[name] for name in rule.returns)
 
     @staticmethod
-    def backward(ctx: Any, *dys: Tensor) -> tuple[Tensor | None, ...]:
-        rule, known = ctx.rule, dict(zip(ctx.names + ctx.rule.saves, ctx.saved_tensors))
-        needs = zip(ctx.names, ctx.needs_input_grad[2:])
-        moving = [name for name, needed in needs if needed and name not in rule.constants]
-        wanted, dys = tuple(f"d{name}" for name in moving), dys[: len(rule.outputs)]
+    def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
+        given = [dy for dy in dys[: len(ctx.specs)] if dy is not None]
+        if not given:
+            return (None,) * len(ctx.needs_input_grad)
+        upstream = {
+            name: given[0].new_zeros(shape, dtype=dtype) if dy is None else dy
+            for name, dy, (shape, dtype) in zip(ctx.rule.outputs, dys, ctx.specs)
+            if dy is not None or name not in ctx.rule.optional
+        }
+        return _gradients(ctx, dict(zip(ctx.kept, ctx.saved_tensors)), upstream)
 
-        def plain(*tensors: Tensor) -> list[Tensor]:
-            inputs = {name: known[name] for name in ctx.names} | dict(zip(moving, tensors))
-            results = rule.plain(inputs)
-            return [results[name] for name in rule.outputs]
 
-        if torch.is_grad_enabled() or not are_plain(*dys, *known.values()):
-            gradients = dict(zip(wanted, pull_back(plain, [known[name] for name in moving], dys)))
-        else:
-            upstream = {f"d{name}": dy for name, dy in zip(rule.outputs, dys)}
-            gradients = rule.backward(known | upstream, wanted)
-        return None, None, *(gradients[f"d{n}"] if n in moving else None for n in ctx.names)
+class _Later(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rule: Rule, names: Names, *tensors: Tensor) -> Tensor:
+        inputs, saved = dict(zip(names, tensors)), Tensors()
+
+        def compute() -> Tensor:
+            results = rule.forward(inputs, True)
+            saved.update({name: results[name] for name in rule.saves})
+            return results["y"]
+
+        ctx.rule, ctx.names, ctx.saved = rule, names, saved
+        ctx.save_for_backward(*tensors)
+        ctx.set_materialize_grads(False)
+        return Lazy(Cell(compute), inputs["x"])
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor | None) -> tuple[Tensor | None, ...]:
+        if dy is None:
+            return (None,) * len(ctx.needs_input_grad)
+        known = dict(zip(ctx.names, ctx.saved_tensors))
+        with torch.no_grad():
+            saved = ctx.saved or ctx.rule.forward(known, True)
+        return _gradients(ctx, known | {name: saved[name] for name in ctx.rule.saves}, {"y": dy})
+
+
+def _gradients(ctx: Any, known: Tensors, dys: Tensors) -> tuple[Tensor | None, ...]:
+    rule, needs = ctx.rule, zip(ctx.names, ctx.needs_input_grad[2:])
+    moving = [name for name, needed in needs if needed and name not in rule.constants]
+    wanted = tuple(f"d{name}" for name in moving)
+
+    def plain(*tensors: Tensor) -> list[Tensor]:
+        results = rule.plain({name: known[name] for name in ctx.names} | dict(zip(moving, tensors)))
+        return [results[name] for name in dys]
+
+    if torch.is_grad_enabled() or not are_plain(*dys.values(), *known.values()):
+        known = known | (rule.stand_ins(known) if rule.released else {})
+        found = pull_back(plain, [known[name] for name in moving], list(dys.values()))
+        gradients = dict(zip(wanted, found))
+    else:
+        gradients = rule.backward(known | {f"d{name}": dy for name, dy in dys.items()}, wanted)
+    return None, None, *(gradients[f"d{n}"] if n in moving else None for n in ctx.names)
 
 
 def pull_back(

@@ -14,6 +14,8 @@ from keras_fusednorm.backend.torch.plain import are_plain
 # In the order of `DType` in csrc/core/call.h.
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool)
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
+# Asking for a writable address would copy memory that a tensor shares with its lazy clone.
+_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 def threads() -> int:
@@ -50,7 +52,7 @@ def _run(
         tensor = tensor.contiguous()
         given.append(tensor)
         shape = tensor.shape
-        words += (tensor.data_ptr(), _CODES.get(tensor.dtype, len(_CODES)), len(shape), *shape)
+        words += (_address(tensor), _CODES.get(tensor.dtype, len(_CODES)), len(shape), *shape)
     for key, (shape, dtype) in outputs.items():
         results[key] = tensor = given[0].new_empty(shape, dtype=dtype)
         words += (tensor.data_ptr(), _CODES[dtype], len(shape), *shape)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from keras_fusednorm import layers as ours
+from keras_fusednorm.chains.accelerate import accelerate
 from keras_fusednorm.cli import models
-from keras_fusednorm.cli.bench import gradients
+from keras_fusednorm.cli.bench import gradients, networks
 from keras_fusednorm.cli.bench.suites import DEPTH, RECURRENT, Case
-from keras_fusednorm.rewrites.accelerate import accelerate
 from keras_fusednorm.rewrites.fuse import fuse
 
 
@@ -20,7 +20,8 @@ def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
     model = (
         _whole(keras, contender, case) if case.kind == "model" else _stack(keras, contender, case)
     )
-    if contender == "accelerate" or (contender == "fused" and case.kind in ("model", "depthwise")):
+    has_stock_layers = contender == "fused" and case.kind in ("model", "depthwise")
+    if has_stock_layers or contender in ("accelerate", "functional"):
         accelerate(model)
 
     shapes = case.options.get("shapes", [case.input_shape])
@@ -97,7 +98,9 @@ def _whole(keras: Any, contender: str, case: Case) -> Any:
     if "path" in case.options:
         return models.uncompiled(*(case.options[key] for key in ("path", "imports", "accept")))
     if (name := case.options["name"]) == "transformer":
-        model = transformer(keras, case.shape[1:])
+        model = networks.transformer(case.shape[1:])
+    elif name == "inverted_residual":
+        model = networks.inverted_residual(case.shape[1:], contender == "functional")
     else:
         model = getattr(keras.applications, name)(
             weights=None, input_shape=case.shape[1:], classes=10
@@ -110,16 +113,3 @@ def _whole(keras: Any, contender: str, case: Case) -> Any:
 
         return keras.models.clone_model(model, call_function=skip)
     return fuse(model) if contender == "fuse" else model
-
-
-def transformer(keras: Any, shape: tuple[int, ...]) -> Any:
-    """Patches of 8, and four pre-norm blocks of width 128."""
-    layers, images = keras.layers, keras.Input(shape)
-    x = layers.Reshape((-1, 128))(layers.Conv2D(128, 8, 8)(images))
-    for _ in range(4):
-        y = layers.LayerNormalization()(x)
-        x = layers.Add()([x, layers.MultiHeadAttention(2, 64)(y, y)])
-        y = layers.Dense(256, "relu")(layers.LayerNormalization()(x))
-        x = layers.Add()([x, layers.Dense(128)(y)])
-    x = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
-    return keras.Model(images, layers.Dense(10, "softmax")(x))

@@ -119,10 +119,23 @@ def _transformer() -> nn.Module:
     )  # fmt: skip
 
 
+def _inverted_residual() -> nn.Module:
+    def block() -> nn.Module:
+        return Residual(
+            _conv_norm(16, 96), nn.ReLU(True),
+            _conv_norm(96, 96, 3, groups=96), nn.ReLU(True),
+            _conv_norm(96, 16),
+        )  # fmt: skip
+
+    stem = [_conv_norm(3, 16, 3), nn.ReLU(True)]
+    return nn.Sequential(*stem, *(block() for _ in range(4)), *_head(16))
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "MobileNetV2": _mobilenet_v2,
     "EfficientNetB0": _efficientnet_b0,
     "ResNet50": _resnet50,
     "ConvNeXtTiny": _convnext_tiny,
     "transformer": _transformer,
+    "inverted_residual": _inverted_residual,
 }

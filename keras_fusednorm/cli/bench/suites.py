@@ -16,7 +16,7 @@ ONLY_ON = {
     "fused-xla": ("tensorflow", "jax"),
 }
 # Other ways to use this package, and the limit that it works toward. None is a rival.
-NOT_RIVALS = ("fused", "fused-xla", "accelerate", "fuse", "no-norm")
+NOT_RIVALS = ("fused", "fused-xla", "accelerate", "fuse", "functional", "no-norm")
 RECURRENT = ("lstm", "gru")
 DEPTH = 4  # Of the other layers' stacks, so that one call's overhead does not decide.
 
@@ -115,6 +115,11 @@ SUITES = {
         ("stock", "pytorch", "fuse", "no-norm"),
         _models("ResNet50", "transformer"),
         memory=True,
+    ),
+    "subclassed": Suite(
+        "whole training step, a subclassed model",
+        ("stock", "pytorch", "functional"),
+        [Case("model", (32, 48, 48, 3), {"name": "inverted_residual"})],
     ),
     "convnext": Suite("whole training step", ("stock", "pytorch"), _models("ConvNeXtTiny")),
     "more_mobile": Suite(

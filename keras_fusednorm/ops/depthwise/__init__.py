@@ -10,8 +10,8 @@ from keras import ops
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.ops import arguments
-from keras_fusednorm.ops.depthwise.kernel import output_shape
-from keras_fusednorm.ops.depthwise.op import Depthwise, Window
+from keras_fusednorm.ops.depthwise.op import Depthwise
+from keras_fusednorm.ops.depthwise.settings import Window
 
 Padding = Sequence[Sequence[int]]
 
@@ -95,7 +95,7 @@ def operands(chain: Depthwise, images: Tensor, kernel: Any, bias: Any, rank: int
     expected = (*[None] * (rank - 2), channels, None)
     arguments.check_shape("kernel", kernel.shape, expected, "(*size, channels, multiplier)")
     inputs = {"x": images, "kernel": kernel if rank == 4 else kernel[None]}
-    shape = output_shape(chain, images.shape, inputs["kernel"].shape)
+    shape = chain.output_shape(images.shape, inputs["kernel"].shape)
     if 0 in tuple(kernel.shape) or (
         not chain.same and any(n is not None and n < 1 for n in shape[1:3])
     ):

@@ -1,7 +1,5 @@
 """The chain, link by link. The framework has the convolution, and differentiates it."""
 
-from typing import TYPE_CHECKING
-
 from keras import ops
 
 from keras_fusednorm.backend import Tensor, Tensors
@@ -9,16 +7,16 @@ from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.arguments import as_tensor, dtype_of
+from keras_fusednorm.ops.depthwise.settings import MOMENTS, DepthwiseSettings, Stage
+from keras_fusednorm.ops.norm.formulas import View
+from keras_fusednorm.ops.norm.op import Norm
 
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.depthwise.op import Depthwise, Stage
 
-
-def forward(chain: "Depthwise", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def forward(chain: DepthwiseSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     given, results = dtype_of(tensors["x"]), {}
     dtype = style.dtype(given)
 
-    def through(stage: "Stage", x: Tensor) -> Tensor:
+    def through(stage: Stage, x: Tensor) -> Tensor:
         if stage.norm is None:
             return activations.apply(stage.activation, x, exact=True)
         inputs = {"x": x, **stage.own(tensors)}
@@ -35,10 +33,15 @@ def forward(chain: "Depthwise", tensors: Tensors, wanted: Names, style: Style) -
         x = x + as_tensor(tensors["bias"], dtype)
     if given in ("float16", "bfloat16"):  # As a layer of its own would round it.
         x = as_tensor(as_tensor(x, given), dtype)
+    if chain.measures:
+        measured = View(Norm(3, 0, 0.0), x, Style(style.wide)).measure()
+        results |= {
+            name: as_tensor(value, Style().dtype(given)) for name, value in zip(MOMENTS, measured)
+        }
     return results | {"y": as_tensor(through(chain.after, x), given)}
 
 
-def _convolve(chain: "Depthwise", x: Tensor, kernel: Tensor) -> Tensor:
+def _convolve(chain: DepthwiseSettings, x: Tensor, kernel: Tensor) -> Tensor:
     """TensorFlow's takes only equal strides, and none beside a dilation. Slicing does the rest."""
     strides = (chain.rows.stride, chain.columns.stride)
     dilations = (chain.rows.dilation, chain.columns.dilation)

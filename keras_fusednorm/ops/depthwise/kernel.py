@@ -5,43 +5,41 @@ Backward takes the last norm's two sums, goes back through the rest in one pass,
 Only x and the convolution's result are kept between them.
 """
 
-from typing import TYPE_CHECKING
-
 from keras import ops
 
 from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import only
+from keras_fusednorm.ops.depthwise.settings import MOMENTS, DepthwiseSettings, Stage
 from keras_fusednorm.ops.norm import formulas, kernel
 from keras_fusednorm.ops.norm.op import Norm
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.depthwise.op import Depthwise, Stage
 
 _CONSTANTS = ("statistics", "gamma", "beta")
 
 
-def forward(chain: "Depthwise", tensors: Tensors, wanted: Names) -> Tensors:
+def forward(chain: DepthwiseSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x, weights, before, after = tensors["x"], tensors["kernel"], chain.before, chain.after
-    shape = output_shape(chain, x.shape, weights.shape)
+    shape = chain.output_shape(x.shape, weights.shape)
     data, channels = Spec(shape, x.dtype), Spec(shape[3:], backend.real(x))
     results = _statistics(before, tensors, x)
-    if after.norm is None or not after.measured:
+    if not after.measured and not chain.measures:
         results |= _statistics(after, tensors, None)
         outputs = only({"y": data, "convolved": data}, *wanted)
         inputs = _inputs(tensors | results, before, after) | only(tensors, "bias")
         return results | backend.call_kernel("depthwise_forward", inputs, outputs, _settings(chain))
 
-    outputs = {"convolved": data, "mean": channels, "offset": channels, "variance": channels}
+    outputs = {"convolved": data, **dict.fromkeys(MOMENTS, channels)}
     inputs = _inputs(tensors | results, before) | only(tensors, "bias")
     found = backend.call_kernel("depthwise_forward", inputs, outputs, _settings(chain))
+    if after.norm is None:
+        return results | {"y": found.pop("convolved")} | found
     results["convolved"] = convolved = found.pop("convolved")
     inputs = {"x": convolved, **after.own(tensors), **found}
     last = kernel.forward(after.norm, inputs, ("y", "statistics", *_moving(after.norm)))
     return results | {"y": last.pop("y")} | after.named(last)
 
 
-def backward(chain: "Depthwise", tensors: Tensors, wanted: Names) -> Tensors:
+def backward(chain: DepthwiseSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x, dy, before, after = tensors["x"], tensors["dy"], chain.before, chain.after
     results: Tensors = {}
     sums: Tensors = {}
@@ -68,20 +66,10 @@ def backward(chain: "Depthwise", tensors: Tensors, wanted: Names) -> Tensors:
     return results | found | _stage_gradients(before, before.own(tensors | found), wanted)
 
 
-def output_shape(chain: "Depthwise", shape: Tensor, kernel: Tensor) -> tuple[int | None, ...]:
-    sizes = []
-    for size, taps, (stride, dilation, *padding) in zip(
-        shape[1:3], kernel, (chain.rows, chain.columns)
-    ):
-        reach = 0 if chain.same else (taps - 1) * dilation
-        sizes.append(None if size is None else (size + sum(padding) - reach - 1) // stride + 1)
-    return shape[0], *sizes, kernel[2] * kernel[3]
-
-
-def _statistics(stage: "Stage", tensors: Tensors, x: Tensor | None) -> Tensors:
+def _statistics(stage: Stage, tensors: Tensors, x: Tensor | None) -> Tensors:
     if stage.norm is None:
         return {}
-    own = only(stage.own(tensors), "mean", "variance", "moving_mean", "moving_variance")
+    own = only(stage.own(tensors), *MOMENTS, "moving_mean", "moving_variance")
     if stage.measured:
         found = kernel.forward(stage.norm, {"x": x, **own}, ("statistics", *_moving(stage.norm)))
     else:  # Given statistics need only a tensor with their channels.
@@ -93,24 +81,24 @@ def _moving(norm: Norm) -> Names:
     return () if norm.momentum is None else norm.reports
 
 
-def _inputs(tensors: Tensors, *stages: "Stage") -> Tensors:
+def _inputs(tensors: Tensors, *stages: Stage) -> Tensors:
     return only(tensors, "x", "kernel", *(s.prefix + name for s in stages for name in _CONSTANTS))
 
 
-def _stage_gradients(stage: "Stage", own: Tensors, wanted: Names) -> Tensors:
+def _stage_gradients(stage: Stage, own: Tensors, wanted: Names) -> Tensors:
     names = stage.gradients(wanted)
     found = own | formulas.moment_gradients(own, names)
     return {f"d{stage.prefix}{name[1:]}": found[name] for name in names}
 
 
-def _bias_gradient(after: "Stage", own: Tensors) -> Tensor:
+def _bias_gradient(after: Stage, own: Tensors) -> Tensor:
     """A bias is a given mean with the other sign. One that is measured takes it away again."""
     if after.measured:
         return ops.zeros_like(own["dbeta"])
     return -formulas.moment_gradients(own, ("dmean",))["dmean"] if after.norm else own["dbeta"]
 
 
-def _settings(chain: "Depthwise") -> dict[str, float]:
+def _settings(chain: DepthwiseSettings) -> dict[str, float]:
     settings = {
         "same": chain.same,
         **chain.before.activation.settings("in_"),

@@ -9,7 +9,6 @@ The sum is over the i whose window holds j. For an even size that is the mirror 
 """
 
 import math
-from typing import TYPE_CHECKING
 
 from keras import ops
 
@@ -17,17 +16,15 @@ from keras_fusednorm.backend import Tensor, Tensors
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops.arguments import as_tensor, dtype_of
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.lrn.op import Lrn
+from keras_fusednorm.ops.lrn.settings import LrnSettings
 
 
-def forward(lrn: "Lrn", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def forward(lrn: LrnSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     x = _flat(lrn, tensors["x"], style)
     return {"y": _like(x * _base(lrn, x) ** -lrn.beta, tensors["x"])}
 
 
-def backward(lrn: "Lrn", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def backward(lrn: LrnSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     x, dy = (_flat(lrn, tensors[name], style) for name in ("x", "dy"))
     base = _base(lrn, x)
     direct = dy * base**-lrn.beta
@@ -35,7 +32,7 @@ def backward(lrn: "Lrn", tensors: Tensors, wanted: Names, style: Style) -> Tenso
     return {"dx": _like(direct - 2 * lrn.alpha * lrn.beta * x * shares, tensors["x"])}
 
 
-def _flat(lrn: "Lrn", tensor: Tensor, style: Style) -> Tensor:
+def _flat(lrn: LrnSettings, tensor: Tensor, style: Style) -> Tensor:
     """(outer, channels, inner), in the working dtype."""
     sizes = ops.shape(tensor)
     shape = [math.prod(sizes[: lrn.axis]), sizes[lrn.axis], math.prod(sizes[lrn.axis + 1 :])]
@@ -46,7 +43,7 @@ def _like(result: Tensor, x: Tensor) -> Tensor:
     return as_tensor(ops.reshape(result, ops.shape(x)), dtype_of(x))
 
 
-def _base(lrn: "Lrn", x: Tensor) -> Tensor:
+def _base(lrn: LrnSettings, x: Tensor) -> Tensor:
     return lrn.k + lrn.alpha * _window_sum(x * x, (lrn.size - 1) // 2, lrn.size // 2)
 
 

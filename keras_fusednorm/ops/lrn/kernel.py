@@ -1,23 +1,19 @@
 """Calls csrc/kernels/lrn.inc."""
 
-from typing import TYPE_CHECKING
-
 from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.lrn.op import Lrn
+from keras_fusednorm.ops.lrn.settings import LrnSettings
 
 
-def forward(lrn: "Lrn", tensors: Tensors, wanted: Names) -> Tensors:
+def forward(lrn: LrnSettings, tensors: Tensors, wanted: Names) -> Tensors:
     return {"y": _call(lrn, {"x": tensors["x"]})}
 
 
-def backward(lrn: "Lrn", tensors: Tensors, wanted: Names) -> Tensors:
+def backward(lrn: LrnSettings, tensors: Tensors, wanted: Names) -> Tensors:
     return {"dx": _call(lrn, {"x": tensors["x"], "dy": tensors["dy"]})}
 
 
-def _call(lrn: "Lrn", inputs: Tensors) -> Tensor:
+def _call(lrn: LrnSettings, inputs: Tensors) -> Tensor:
     x = inputs["x"]
     size = min(lrn.size, 2 * x.shape[lrn.axis] + 1)
     settings = {"axis": lrn.axis, "size": size, "k": lrn.k, "alpha": lrn.alpha, "beta": lrn.beta}

@@ -2,18 +2,14 @@
 
 import dataclasses
 
-from keras_fusednorm.engines.base import Op
 from keras_fusednorm.ops.lrn import formulas, kernel
+from keras_fusednorm.ops.lrn.settings import LrnSettings
 
 
 @dataclasses.dataclass(frozen=True)
-class Lrn(Op):
-    """The constants of `x / (k + alpha * window_sum(x^2))^beta`."""
-
-    axis: int
-    size: int
-    k: float
-    alpha: float
-    beta: float
-
+class Lrn(LrnSettings):
     kernel, formulas, name = kernel, formulas, "lrn"
+
+    @property
+    def splits(self) -> bool:
+        return self.axis > 0

@@ -18,7 +18,6 @@ rstd, with mean = center + offset.
 """
 
 import math
-from typing import TYPE_CHECKING
 
 from keras import ops
 
@@ -28,12 +27,10 @@ from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.arguments import as_tensor, dtype_of
 from keras_fusednorm.ops.norm import moments
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.norm.op import Norm
+from keras_fusednorm.ops.norm.settings import NormSettings
 
 
-def forward(norm: "Norm", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def forward(norm: NormSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     view = View(norm, tensors["x"], style)
     if norm.measured:
         batch = view.measure()
@@ -52,13 +49,13 @@ def forward(norm: "Norm", tensors: Tensors, wanted: Names, style: Style) -> Tens
     return results
 
 
-def finish(norm: "Norm", view: "View", tensors: Tensors, z: Tensor, exact: bool) -> Tensor:
+def finish(norm: NormSettings, view: "View", tensors: Tensors, z: Tensor, exact: bool) -> Tensor:
     if "residual" in tensors:
         z = z + view.data(tensors["residual"])
     return view.as_x(activations.apply(norm.activation, z, exact))
 
 
-def backward(norm: "Norm", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def backward(norm: NormSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     view = View(norm, tensors["x"], style)
     statistics = view.cast(tensors["statistics"])
     affine = Affine(view, tensors, statistics[0], statistics[1], statistics[3])
@@ -102,7 +99,7 @@ class View:
     data is kept in as few dimensions as can be, since it reduces those far faster.
     """
 
-    def __init__(self, norm: "Norm", x: Tensor, style: Style) -> None:
+    def __init__(self, norm: NormSettings, x: Tensor, style: Style) -> None:
         self._x, self._sizes, self._for_xla = x, list(ops.shape(x)), style.for_xla
         self.dtype, self._norm = style.dtype(dtype_of(x)), norm
         self._lead = self._sizes[: bool(norm.groups)]
@@ -231,7 +228,7 @@ def weights(view: View, tensors: Tensors) -> list[Tensor]:
     ]
 
 
-def _in_one_op(norm: "Norm", view: View, tensors: Tensors) -> Tensor | None:
+def _in_one_op(norm: NormSettings, view: View, tensors: Tensors) -> Tensor | None:
     if backend.vendor is None or "offset" in tensors:
         return None
     given = [*weights(view, tensors), tensors["mean"], tensors["variance"]]

@@ -1,17 +1,14 @@
 """Calls csrc/kernels/norm.inc."""
 
 import math
-from typing import TYPE_CHECKING
 
 from keras_fusednorm.backend import Spec, Tensor, Tensors, backend, library
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import dtype_of, only
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.norm.op import Norm
+from keras_fusednorm.ops.norm.settings import NormSettings
 
 
-def forward(norm: "Norm", tensors: Tensors, wanted: Names) -> Tensors:
+def forward(norm: NormSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x, real = tensors["x"], backend.real(tensors["x"])
     groups = (x.shape[0], norm.groups) if norm.groups else (x.shape[norm.axis],)
     outputs = {
@@ -24,7 +21,7 @@ def forward(norm: "Norm", tensors: Tensors, wanted: Names) -> Tensors:
     return backend.call_kernel("norm_forward", tensors, only(outputs, *wanted), settings)
 
 
-def backward(norm: "Norm", tensors: Tensors, wanted: Names) -> Tensors:
+def backward(norm: NormSettings, tensors: Tensors, wanted: Names) -> Tensors:
     dy = tensors["dy"]
     gated = norm.activation.kind != "linear"
     needs_x_hat = norm.measured or "dgamma" in wanted or "mean_g" in tensors
@@ -44,7 +41,7 @@ def backward(norm: "Norm", tensors: Tensors, wanted: Names) -> Tensors:
     return {"dresidual": dy, **found} if "dresidual" in wanted else found
 
 
-def backward_workspace(norm: "Norm", shape: tuple[int, ...], real_bytes: int) -> int:
+def backward_workspace(norm: NormSettings, shape: tuple[int, ...], real_bytes: int) -> int:
     first, channels = (1 if norm.groups else 0), shape[norm.axis]
     return int(
         library.get().functions.fusednorm_backward_workspace(
@@ -59,11 +56,11 @@ def backward_workspace(norm: "Norm", shape: tuple[int, ...], real_bytes: int) ->
     )
 
 
-def _shows_gate(norm: "Norm", y: Tensor) -> bool:
+def _shows_gate(norm: NormSettings, y: Tensor) -> bool:
     """Half precision may round an output up to the ceiling."""
     kind, parameter = norm.activation
     return not (kind == "relu" and parameter < math.inf and dtype_of(y) in ("float16", "bfloat16"))
 
 
-def _settings(norm: "Norm") -> dict[str, float]:
+def _settings(norm: NormSettings) -> dict[str, float]:
     return {"axis": norm.axis, "groups": norm.groups, **norm.activation.settings()}

@@ -2,38 +2,61 @@
 
 Its inputs are `x`, and any of `gamma`, `beta`, `residual` and `mask`. It takes `mean` and
 `variance` unless it is `measured`, and `moving_mean` and `moving_variance` if it has a `momentum`.
+A measured one may be given x's own `mean`, `offset` and `variance`, which saves the kernel a pass.
 """
 
 import dataclasses
+import math
 from typing import Any
 
 from keras import ops
 
 from keras_fusednorm.backend import Tensors, backend
 from keras_fusednorm.backend.base import Names
-from keras_fusednorm.engines.base import Engine, Op
-from keras_fusednorm.ops.activations import LINEAR, Activation
+from keras_fusednorm.engines.base import Engine, Style
+from keras_fusednorm.ops.activations import LINEAR
 from keras_fusednorm.ops.arguments import only
 from keras_fusednorm.ops.norm import formulas, kernel, moments, vendor
+from keras_fusednorm.ops.norm.settings import NormSettings
 
 
 @dataclasses.dataclass(frozen=True)
-class Norm(Op):
-    axis: int  # Never negative.
-    groups: int  # 0 for batch norm.
-    epsilon: float
-    activation: Activation = LINEAR
-    measured: bool = True  # Whether the statistics are those of x.
-    momentum: float | None = None
-    has_residual: bool = False
-
+class Norm(NormSettings):
     kernel, formulas = kernel, formulas
-    constants = ("mask", "moving_mean", "moving_variance")
     overwritten = ("mean", "variance", "moving_mean", "moving_variance")
 
     @property
     def name(self) -> str:
         return "group_norm" if self.groups else "batch_norm"
+
+    @property
+    def constants(self) -> Names:
+        moments = ("mean", "offset", "variance") if self.measured else ()
+        return "mask", "moving_mean", "moving_variance", *moments
+
+    @property
+    def splits(self) -> bool:
+        return self.axis > 0 and (bool(self.groups) or not self.measured)
+
+    def batch_axis(self, name: str) -> int | None:
+        if name == "statistics":
+            return 1 if self.groups else None
+        return 0 if name.removeprefix("d") in ("x", "y", "residual") else None
+
+    @property
+    def released(self) -> Names:
+        kind, parameter = self.activation
+        # In half precision an output may be rounded up to a ceiling, and then hides the gate.
+        shows_gate = "y" in self.saves and (kind != "relu" or parameter == math.inf)
+        return ("residual",) if self.has_residual and (kind == "linear" or shows_gate) else ()
+
+    def stand_ins(self, known: Tensors) -> Tensors:
+        """A residual moves no derivative but through the side of the gate that it puts z on."""
+        if "y" not in known:
+            return {"residual": ops.zeros_like(known["x"])}
+        plain = self.but(activation=LINEAR, has_residual=False, momentum=None)
+        z = formulas.forward(plain, known, ("y",), Style())["y"]
+        return {"residual": ops.stop_gradient(ops.where(known["y"] > 0, 1 - z, -1 - z))}
 
     @property
     def reports(self) -> Names:
@@ -43,9 +66,7 @@ class Norm(Op):
     def saves(self) -> Names:
         # A rectifier's gate shows in its output, which the next layer keeps anyway. Reading it
         # there lets go of the residual, and of x too where the statistics are constants.
-        rectifier = (
-            self.activation.kind in ("relu", "leaky_relu") and self.activation.parameter >= 0
-        )
+        rectifier = self.activation.kind in ("relu", "leaky_relu") and self.activation.parameter > 0
         reads_y = rectifier and (self.has_residual or not self.measured)
         return ("statistics", "y") if reads_y else ("statistics",)
 
@@ -83,6 +104,8 @@ class PooledNorm(Norm):
     """A batch norm that measures part of its input (a mask), or more than it (replicas)."""
 
     synchronized: bool = False
+
+    released = ()
 
     @property
     def reports(self) -> Names:

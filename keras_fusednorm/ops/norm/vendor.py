@@ -1,7 +1,6 @@
 """Batch and group norm on the framework's own fused kernel, with Keras's conventions."""
 
 import math
-from typing import TYPE_CHECKING
 
 from keras import ops
 
@@ -9,15 +8,13 @@ from keras_fusednorm.backend import Tensors, backend
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops.arguments import dtype_of
 from keras_fusednorm.ops.norm import formulas, moments
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.norm.op import Norm
+from keras_fusednorm.ops.norm.settings import NormSettings
 
 # On a CPU those kernels keep one running float32 sum, which drifts beyond about this many values.
 _MAX_CPU_COUNT = 1 << 15
 
 
-def forward(norm: "Norm", tensors: Tensors) -> Tensors | None:
+def forward(norm: NormSettings, tensors: Tensors) -> Tensors | None:
     x = tensors["x"]
     if not norm.measured:
         return formulas.forward(norm, tensors, ("y",), Style())

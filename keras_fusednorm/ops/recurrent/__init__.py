@@ -36,6 +36,10 @@ def recurrent(
         **dict(zip(("h0", "c0"), states or ())),
     }
     inputs = {name: arguments.as_tensor(t, working) for name, t in given.items() if t is not None}
+    features = inputs["kernel"].shape[1 if op.cudnn_layout else 0]
+    inputs["x"] = backend.with_sizes(inputs["x"], {2: features})
+    for name in inputs.keys() & {"h0", "c0"}:
+        inputs[name] = _for_each_sample(inputs[name], x, [op.units])
     if mask is not None:
         inputs["mask"] = mask = _check_mask(mask, x)
         inputs["x"] = _or_zero(mask, inputs["x"])  # Padding may hold NaN.
@@ -60,8 +64,17 @@ def recurrent(
 def _check_mask(mask: Tensor, x: Tensor) -> Tensor:
     mask = arguments.as_tensor(mask, "bool")
     mask = ops.squeeze(mask, -1) if tuple(mask.shape[2:]) == (1,) else mask
+    mask = _for_each_sample(mask, x, [ops.shape(x)[1]]) if len(mask.shape) == 2 else mask
     arguments.check_shape("mask", mask.shape, x.shape[:2], "(batch, time)")
     return mask
+
+
+def _for_each_sample(tensor: Tensor, x: Tensor, rest: list[Any]) -> Tensor:
+    """One state, or one mask, may stand for the whole batch."""
+    batch = tensor.shape[0]
+    if batch is None or (batch == 1 and x.shape[0] != 1):
+        return ops.broadcast_to(tensor, [ops.shape(x)[0], *rest])
+    return tensor
 
 
 def _or_zero(mask: Tensor, values: Tensor) -> Tensor:

@@ -9,20 +9,16 @@ With a = x @ kernel + bias and b = h @ recurrent_kernel, each cut into its gates
 A GRU has a second bias, which is part of b.
 """
 
-from typing import TYPE_CHECKING
-
 from keras import ops
 
 from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops.arguments import as_tensor, dtype_of
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.recurrent.op import Recurrence
+from keras_fusednorm.ops.recurrent.settings import RecurrenceSettings
 
 
-def forward(op: "Recurrence", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def forward(op: RecurrenceSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     given = dtype_of(tensors["x"])
     t = {n: v if n == "mask" else as_tensor(v, style.dtype(given)) for n, v in tensors.items()}
     kernel, recurrent_kernel = (
@@ -61,7 +57,7 @@ def forward(op: "Recurrence", tensors: Tensors, wanted: Names, style: Style) -> 
     return {name: as_tensor(result, given) for name, result in results.items()}
 
 
-def first_states(op: "Recurrence", tensors: Tensors, x: Tensor) -> list[Tensor]:
+def first_states(op: RecurrenceSettings, tensors: Tensors, x: Tensor) -> list[Tensor]:
     return [
         tensors[f"{name}0"]
         if "h0" in tensors

@@ -1,16 +1,12 @@
 """Calls csrc/kernels/recurrent.inc."""
 
-from typing import TYPE_CHECKING
-
 from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import only
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.recurrent.op import Recurrence
+from keras_fusednorm.ops.recurrent.settings import RecurrenceSettings
 
 
-def forward(op: "Recurrence", tensors: Tensors, wanted: Names) -> Tensors:
+def forward(op: RecurrenceSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x = tensors["x"]
     state, sequence = Spec((x.shape[0], op.units), x.dtype), Spec((*x.shape[:2], op.units), x.dtype)
     outputs = only(
@@ -21,7 +17,7 @@ def forward(op: "Recurrence", tensors: Tensors, wanted: Names) -> Tensors:
     )
 
 
-def backward(op: "Recurrence", tensors: Tensors, wanted: Names) -> Tensors:
+def backward(op: RecurrenceSettings, tensors: Tensors, wanted: Names) -> Tensors:
     """Three kernels, so that a graph can drop those whose results nothing reads."""
     x, settings = tensors["x"], _settings(op)
 
@@ -42,12 +38,12 @@ def backward(op: "Recurrence", tensors: Tensors, wanted: Names) -> Tensors:
     return found
 
 
-def _gates(op: "Recurrence", x: Tensor) -> Spec:
+def _gates(op: RecurrenceSettings, x: Tensor) -> Spec:
     """A GRU keeps the state's side of n as a fourth block."""
     return Spec((*x.shape[:2], (op.gates + (op.mode == "gru")) * op.units), x.dtype)
 
 
-def _settings(op: "Recurrence") -> dict[str, float]:
+def _settings(op: RecurrenceSettings) -> dict[str, float]:
     return {
         "mode": op.code,
         "units": op.units,

@@ -130,7 +130,9 @@ def _normalize(
 
     adds = "pre_add" in inputs
     epsilon = arguments.check_number("epsilon", epsilon, 0)
-    norm = RowNorm(kind, rank - len(axes), epsilon, adds, adds and bool(return_sum))
+    # As an output, the sum can stand in for both addends in a second derivative.
+    gives_sum = adds and (bool(return_sum) or backend.keeps_every_input)
+    norm = RowNorm(kind, rank - len(axes), epsilon, adds, gives_sum)
     order = [a for a in range(rank) if a not in axes] + axes
     if inner:
         inputs["x"] = ops.transpose(x, order)

@@ -16,7 +16,6 @@ center, offset and rstd, with mean = center + offset.
 """
 
 import math
-from typing import TYPE_CHECKING
 
 from keras import ops
 
@@ -25,12 +24,10 @@ from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops.arguments import as_tensor, at_least_float32, dtype_of
 from keras_fusednorm.ops.norm import moments
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.row_norm.op import RowNorm
+from keras_fusednorm.ops.row_norm.settings import RowSettings
 
 
-def forward(norm: "RowNorm", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def forward(norm: RowSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     total = tensors["x"] + tensors["pre_add"] if norm.has_pre_add else tensors["x"]
     x = _rows(norm, total, style)
     center = offset = ops.zeros_like(x[..., :1])
@@ -51,7 +48,7 @@ def forward(norm: "RowNorm", tensors: Tensors, wanted: Names, style: Style) -> T
     return results | ({"sum": total} if norm.has_pre_add else {})
 
 
-def backward(norm: "RowNorm", tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+def backward(norm: RowSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     given = tensors["x"]
     x, dy = _rows(norm, given, style), _rows(norm, tensors["dy"], style)
     center, offset, rstd = ops.split(as_tensor(tensors["statistics"], dtype_of(x)), 3, -1)
@@ -71,7 +68,7 @@ def backward(norm: "RowNorm", tensors: Tensors, wanted: Names, style: Style) -> 
     return {"dx": _like(dx, given), "dgamma": over_rows(dy * x_hat), "dbeta": over_rows(dy)}
 
 
-def _rows(norm: "RowNorm", tensor: Tensor, style: Style) -> Tensor:
+def _rows(norm: RowSettings, tensor: Tensor, style: Style) -> Tensor:
     if norm.first_axis < len(tensor.shape) - 1:
         width = math.prod(tensor.shape[norm.first_axis :])
         tensor = ops.reshape(tensor, (*ops.shape(tensor)[: norm.first_axis], width))

@@ -1,16 +1,12 @@
 """Calls csrc/kernels/row_norm.inc."""
 
-from typing import TYPE_CHECKING
-
 from keras_fusednorm.backend import Spec, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import only
-
-if TYPE_CHECKING:
-    from keras_fusednorm.ops.row_norm.op import RowNorm
+from keras_fusednorm.ops.row_norm.settings import RowSettings
 
 
-def forward(norm: "RowNorm", tensors: Tensors, wanted: Names) -> Tensors:
+def forward(norm: RowSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x = tensors["x"]
     data, statistics = (
         Spec(x.shape, x.dtype),
@@ -20,7 +16,7 @@ def forward(norm: "RowNorm", tensors: Tensors, wanted: Names) -> Tensors:
     return backend.call_kernel("row_norm_forward", tensors, outputs, _settings(norm))
 
 
-def backward(norm: "RowNorm", tensors: Tensors, wanted: Names) -> Tensors:
+def backward(norm: RowSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x = tensors["x"]
     row = Spec(x.shape[norm.first_axis :], backend.real(x))
     outputs = only({"dx": Spec(x.shape, x.dtype), "dgamma": row, "dbeta": row}, *wanted)
@@ -28,6 +24,6 @@ def backward(norm: "RowNorm", tensors: Tensors, wanted: Names) -> Tensors:
     return backend.call_kernel("row_norm_backward", inputs, outputs, _settings(norm))
 
 
-def _settings(norm: "RowNorm") -> dict[str, float]:
+def _settings(norm: RowSettings) -> dict[str, float]:
     kind = ("layer", "rms", "scaled").index(norm.kind)
     return {"kind": kind, "first_axis": norm.first_axis, "epsilon": norm.epsilon}

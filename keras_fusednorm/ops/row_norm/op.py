@@ -2,22 +2,31 @@
 
 import dataclasses
 
+from keras import ops
+
 from keras_fusednorm.backend import Tensors, backend
 from keras_fusednorm.backend.base import Names
-from keras_fusednorm.engines.base import Engine, Op
+from keras_fusednorm.engines.base import Engine
 from keras_fusednorm.ops.arguments import as_tensor, dtype_of
 from keras_fusednorm.ops.row_norm import formulas, kernel
+from keras_fusednorm.ops.row_norm.settings import RowSettings
 
 
 @dataclasses.dataclass(frozen=True)
-class RowNorm(Op):
-    kind: str  # layer, rms, or scaled: x over its deviation, but not centered.
-    first_axis: int  # A row is this axis and all after it.
-    epsilon: float
-    has_pre_add: bool = False
-    return_sum: bool = False
-
+class RowNorm(RowSettings):
     kernel, formulas = kernel, formulas
+    optional, shared = ("sum",), ("gamma", "beta")
+
+    @property
+    def splits(self) -> bool:
+        return self.first_axis > 0
+
+    @property
+    def released(self) -> Names:
+        return ("x", "pre_add") if self.return_sum else ()
+
+    def stand_ins(self, known: Tensors) -> Tensors:
+        return {"x": known["sum"], "pre_add": ops.zeros_like(known["sum"])}
 
     @property
     def name(self) -> str:

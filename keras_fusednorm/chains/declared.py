@@ -1,6 +1,8 @@
 """Layers of other projects, and of users, that are declared to be RMS norms."""
 
 import math
+import weakref
+from collections.abc import MutableMapping
 from typing import Any, NamedTuple
 
 import keras
@@ -50,6 +52,7 @@ _KERAS_HUB = {
     "models.t5.t5_layer_norm.T5LayerNorm": Declaration(scale="weight"),
 }
 _declared: dict[type, Declaration] = {}
+_checked: MutableMapping[keras.Layer, tuple[Declaration, str | None]] = weakref.WeakKeyDictionary()
 
 
 def declare_rms_norm(
@@ -100,6 +103,17 @@ def declaration_of(layer: Any) -> Declaration | None:
     name = f"{kind.__module__}.{kind.__name__}"
     hub = name.startswith("keras_hub.src.") and _KERAS_HUB.get(name.removeprefix("keras_hub.src."))
     return _declared.get(kind) or hub or None
+
+
+def problem_of(layer: keras.Layer) -> str | None:
+    """How a layer of a declared class differs from the declaration. It is checked once."""
+    declaration = declaration_of(layer)
+    assert declaration is not None
+    if not layer.built:
+        return "it is not built yet"
+    if _checked.get(layer, (None,))[0] != declaration:
+        _checked[layer] = declaration, mismatch(layer, declaration)
+    return _checked[layer][1]
 
 
 def mismatch(layer: keras.Layer, declaration: Declaration) -> str | None:

@@ -1,118 +1,24 @@
-"""JAX: kernels through XLA's foreign function interface, gradients by a linear primitive.
+"""The one custom derivative, under every op and every engine.
 
 `jax.custom_vjp` would forbid forward mode, which the stock layers allow. So a rule is a
 `jax.custom_jvp` whose tangent is one primitive. Reverse mode transposes that primitive, and gets
 the hand-derived backward pass. Everything else evaluates it from the plain formulas.
 """
 
-import contextlib
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.extend
-import keras
 import numpy as np
 from jax.interpreters import ad, batching, mlir
 
-from keras_fusednorm.backend import cpus, library
-from keras_fusednorm.backend.base import (
-    Backend,
-    Function,
-    Names,
-    Rule,
-    Site,
-    Spec,
-    Tensor,
-    Tensors,
-    callers,
-)
-
-_TARGET = "fusednorm"
-_EXPORTERS = ("jax._src.export", "jax.experimental.jax2tf", "keras.src.export", "jax2onnx")
+from keras_fusednorm.backend.base import Names, Rule, Tensor, Tensors
 
 
-class Jax(Backend):
-    has_xla = True
-    masked_step_gives_state = True
-
-    def __init__(self) -> None:
-        self._compiled: dict[Hashable, Function] = {}
-        if not library.WHY_MISSING:  # For the CPU alone: no kernel can be handed a device's memory.
-            handler = jax.ffi.pycapsule(library.get().functions.fusednorm_xla_handler)
-            jax.ffi.register_ffi_target(_TARGET, handler, platform="cpu")
-
-    def site(self, x: Tensor | None = None) -> Site:
-        if x is not None and not isinstance(x, jax.core.Tracer):
-            devices = x.devices()
-            return Site(any(d.platform != "cpu" for d in devices), sharded=len(devices) > 1)
-        default = jax.config.jax_default_device
-        platform = getattr(default, "platform", default) or jax.default_backend()
-        distribution, mesh = keras.distribution.distribution(), jax.sharding.get_abstract_mesh()
-        exporting = any(f.f_globals.get("__name__", "").startswith(_EXPORTERS) for f in callers())
-        return Site(
-            on_gpu=platform != "cpu",
-            plain=exporting or bool(mesh.manual_axes or mesh.explicit_axes),
-            sharded=mesh.size > 1
-            or bool(distribution and distribution.device_mesh.devices.size > 1),
-        )
-
-    def why_no_gradients(self) -> str | None:
-        return None
-
-    def why_no_kernels(self) -> str | None:
-        return library.WHY_MISSING
-
-    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
-        return _forward(rule, False, inputs)
-
-    def call_kernel(
-        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
-    ) -> Tensors:
-        shapes = [jax.ShapeDtypeStruct(*spec) for spec in outputs.values()]
-        signature = library.signature(name, inputs, outputs, settings, self.threads())
-        call = jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")
-        return dict(zip(outputs, call(*inputs.values(), signature=signature)))
-
-    def threads(self) -> int:
-        return cpus.available()
-
-    def compiled(self, key: Hashable, function: Function, inputs: Tensors) -> Tensors | None:
-        if key not in self._compiled:
-            self._compiled[key] = jax.jit(function)
-        return self._compiled[key](inputs)
-
-    def stored(self, tensor: Tensor) -> Tensor:
-        return jax.lax.optimization_barrier(tensor) if jax.default_backend() == "cpu" else tensor
-
-    def scan(
-        self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
-    ) -> tuple[Tensor, list[Tensor]]:
-        def body(states: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], Tensor]:
-            states = step(states, slices)
-            return states, states[0]
-
-        states, outputs = jax.lax.scan(body, states, xs)
-        return outputs, states
-
-    def pull_back(self, function: Callable[..., Any], inputs: Sequence[Tensor], dys: Any) -> Any:
-        return list(jax.vjp(function, *inputs)[1](dys))
-
-    def replicas(self) -> int:
-        """Under `jit` a batch is whole, however it is sharded."""
-        if jax.sharding.get_abstract_mesh().manual_axes:
-            raise NotImplementedError(
-                "`synchronized=True` does not know which axis of a `shard_map` or a `pmap` holds "
-                "the batch. Shard under `jax.jit`, or with `keras.distribution.DataParallel`."
-            )
-        return 1
-
-    def is_dense(self, value: Any) -> bool:
-        return isinstance(value, jax.Array)
-
-    def eagerly(self) -> contextlib.AbstractContextManager[Any]:
-        return jax.ensure_compile_time_eval()
+def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
+    return _forward(rule, False, inputs)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

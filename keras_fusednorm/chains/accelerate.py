@@ -1,0 +1,50 @@
+"""`accelerate`: a model keeps its stock layers, and the ops compute them."""
+
+import warnings
+from typing import TypeVar
+
+import keras
+
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm import engines
+from keras_fusednorm.chains import hooks, marks
+from keras_fusednorm.chains.walking import check_model, walk
+from keras_fusednorm.errors import SlowEngineWarning
+
+Model = TypeVar("Model", bound=keras.Layer)
+
+
+def accelerate(model: Model, engine: str = "auto", enabled: bool = True) -> Model:
+    """Makes a model faster in place, and changes nothing else about it.
+
+    Its layers, weights, config and compile state stay stock. Its norms, depthwise convolutions and
+    recurrent layers are computed by this package's kernels, each together with the layers around it
+    where that is exact, inside custom layers too. `explain` tells what runs where. Nothing of this
+    is saved, so call it again on a model that you load.
+
+    Args:
+        model: A Keras model, or a layer. It need not be built.
+        engine: "auto", or the name of an engine.
+        enabled: False undoes it.
+
+    Returns:
+        The same model.
+    """
+    check_model(model)
+    engines.check_name(engine)
+    if enabled and internals.WHY_NO_CHAINS:
+        message = f"The model runs as stock. {internals.WHY_NO_CHAINS}."
+        warnings.warn(message, SlowEngineWarning, stacklevel=2)
+    elif enabled:
+        engines.select(engine, engines.Request("batch_norm", "float32"))  # Raises if it is missing.
+        owner = vars(model).setdefault(marks.MARK, marks.Mark())
+        owner.own_engine = engine
+        hooks.install(model, {owner.token: engine})
+    elif owner := marks.mark_of(model):
+        owner.own_engine = None
+        for part in list(hooks.parts(model)):
+            marks.disown(part, owner)
+    for _, layer in walk(model):
+        if isinstance(layer, keras.Model):
+            internals.forget_traces(layer)
+    return model

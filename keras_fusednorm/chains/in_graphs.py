@@ -1,0 +1,119 @@
+"""Applies the rules along a Functional model's graph.
+
+The graph tells how many layers read a value, and that no user code sees it. So here a pending value
+needs no tensor at all, a convolution can wait too, and the ops of `keras.ops` have their rules.
+"""
+
+import collections
+from typing import Any
+
+import keras
+from keras import tree
+
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.backend import backend
+from keras_fusednorm.chains import binding, marks, report, rules
+from keras_fusednorm.chains.in_code import Scope
+from keras_fusednorm.chains.pending import Pending, Value
+from keras_fusednorm.chains.rule import Call, Declined
+
+
+class Plan:
+    """What a graph tells before it runs. Symbolic tensors go by their `id`."""
+
+    def __init__(self, model: keras.Model) -> None:
+        self.nodes = internals.nodes(model)
+        self.inputs = tree.flatten(internals.inputs_of(model))
+        self.outputs = internals.outputs_of(model)
+        self.readers = collections.Counter(id(x) for node in self.nodes for x in node.input_tensors)
+        self.readers.update(map(id, tree.flatten(self.outputs)))
+        # Somebody may take a gradient at these, so no other tensor may stand in for one.
+        self.seen = set(map(id, tree.flatten(self.outputs)))
+        for node in self.nodes:
+            if not type(node.operation).__module__.startswith("keras") and not rules.of(
+                node.operation
+            ):
+                self.seen.update(map(id, node.input_tensors))
+
+
+class Run:
+    """One pass over a plan."""
+
+    def __init__(self, plan: Plan, scope: Scope, wrap: Any) -> None:
+        self._plan, self._scope, self._wrap = plan, scope, wrap
+        self._values: dict[int, Any] = {}
+        # Either of these has to see every layer's own call.
+        is_laid_out = isinstance(
+            keras.distribution.distribution(), keras.distribution.ModelParallel
+        )
+        self._skips_calls = not is_laid_out and not backend.watches_every_layer()
+
+    def outputs(self, inputs: Any) -> Any:
+        for symbol, tensor in zip(self._plan.inputs, tree.flatten(inputs)):
+            self._keep(symbol, tensor)
+        for node in self._plan.nodes:
+            result = self._by_rule(node) if self._skips_calls else Declined()
+            if isinstance(result, Declined):
+                result = self._by_keras(node)
+            results = [result] if isinstance(result, Pending) else tree.flatten(result)
+            for symbol, each in zip(node.outputs, results):
+                self._keep(symbol, each)
+        return tree.map_structure(
+            lambda x: binding.finished(self._values[id(x)]), self._plan.outputs
+        )
+
+    def _keep(self, symbol: keras.KerasTensor, result: Any) -> None:
+        readers = self._plan.readers[id(symbol)]
+        value = Value(result) if isinstance(result, Pending) else self._scope.value_of(result)
+        if isinstance(value, Value):
+            value.is_shared = readers > 1
+            if value.is_shared and value.unfinished.norm and value.unfinished.is_open:
+                report.note(value.unfinished.parts, "its value has a second consumer")
+            if value.is_shared and id(symbol) in self._plan.seen:
+                value = _Seen.of(value.tensor())
+            elif value.unfinished.norms:
+                self._scope.waiting.append(value)
+        self._values[id(symbol)] = value
+
+    def _by_rule(self, node: Any) -> Any:
+        operation = node.operation
+        rule = rules.of(operation)
+        if rule is None or rule.method != "call" or _does_more_than_compute(operation):
+            return Declined()
+        args, kwargs = node.arguments.fill_in(self._values)
+        inputs, options = binding.split(operation, rule.method, args, kwargs)
+        if options.get("mask") is not None or any(value.has_mask for value in inputs):
+            return Declined()
+        options.pop("mask", None)
+        training = options.pop("training", None)
+        if training is None or "training" in kwargs:
+            training = internals.training_flag_of(node, self._wrap)
+
+        def stock(_: Any) -> Any:
+            return self._by_keras(node)
+
+        scope = self._scope
+        call = Call(operation, inputs, options, training, scope.engine, stock, scope.finish_earlier)
+        is_cast = inputs and all(x.is_dense_float for x in inputs) and not call.is_in_own_dtype()
+        return Declined() if is_cast else rule.attempt(call)
+
+    def _by_keras(self, node: Any) -> Any:
+        tensors = {id(x): binding.finished(self._values[id(x)]) for x in node.input_tensors}
+        return internals.call_node(node, tensors, self._wrap)
+
+
+class _Seen(Value):
+    def resolve(self, tensor: Any) -> None:
+        """No other tensor may take its place."""
+
+
+def _does_more_than_compute(operation: Any) -> bool:
+    """Whether Keras has to call it, even though a rule could say what it computes."""
+    if internals.is_rematerialized(operation):
+        return True
+    if not isinstance(operation, keras.Layer):
+        return False
+    has_own_call = type(operation).__call__ is not keras.Layer.__call__ or marks.has_foreign_call(
+        operation
+    )
+    return has_own_call or bool(operation.activity_regularizer) or internals.is_watched(operation)

@@ -1,0 +1,71 @@
+"""What `accelerate` leaves on a layer: who owns it, and the methods that stand in for its own.
+
+Layers may belong to several models. So a hook acts only under a model that was accelerated, or
+where the call came in through a part of one. Anywhere else it hands over to the layer's own code.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from keras_fusednorm import _keras_internals as internals
+
+MARK = "_accelerated"
+
+
+class Mark:
+    """Keras neither tracks it nor saves it."""
+
+    def __init__(self) -> None:
+        self.owners: dict[object, str] = {}  # The engine, by the `token` of each model it is in.
+        self.engine = "auto"  # The latest of those.
+        self.own_engine: str | None = None  # If this layer is one that was accelerated.
+        self.token = object()
+        self.hooks: dict[str, Any] = {}
+        self.children: tuple[int, ...] = ()  # The layers that it had when it was last looked at.
+        self.plan: Any = None  # For a Functional model.
+
+
+def mark_of(layer: Any) -> Mark | None:
+    return vars(layer).get(MARK) if isinstance(layer, keras.Layer) else None
+
+
+def own(layer: keras.Layer, owners: dict[object, str]) -> Mark:
+    mark = vars(layer).setdefault(MARK, Mark())
+    for token, engine in owners.items():
+        mark.owners[token] = mark.engine = engine
+    return mark
+
+
+def disown(layer: keras.Layer, owner: Mark) -> None:
+    """With its last owner gone, a layer is as it was before the first."""
+    if mark := mark_of(layer):
+        mark.owners.pop(owner.token, None)
+        if mark.owners:
+            mark.engine = list(mark.owners.values())[-1]
+            return
+        for name, hook in mark.hooks.items():
+            if vars(layer).get(name) is hook:
+                del vars(layer)[name]
+        del vars(layer)[MARK]
+
+
+def put(layer: keras.Layer, name: str, make: Callable[[keras.Layer, str], Any]) -> None:
+    """Puts a hook in place of a method, unless the user has put something there."""
+    if name not in vars(layer):
+        vars(layer)[MARK].hooks[name] = vars(layer)[name] = make(layer, name)
+
+
+def has_foreign_call(layer: keras.Layer, name: str = "call") -> bool:
+    mark = mark_of(layer)
+    return vars(layer).get(name) is not (mark.hooks.get(name) if mark else None)
+
+
+def engine_at_entry(layer: keras.Layer, mark: Mark) -> str | None:
+    entry = internals.outermost_layer()
+    # A backward pass recomputes a layer outside any model, and has to find it as it was.
+    if entry is None or internals.is_rematerialized(layer):
+        return mark.engine
+    at_entry = mark_of(entry)
+    return at_entry.engine if at_entry else None

@@ -1,0 +1,129 @@
+"""What a rule is given, and what it gives back."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import keras
+
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm import engines
+from keras_fusednorm.backend import Tensor
+from keras_fusednorm.chains import report
+from keras_fusednorm.chains.pending import Pending, Value
+from keras_fusednorm.engines.base import stand_in
+from keras_fusednorm.layers.common import HasEngine
+
+# What a subclass may define without changing what it computes.
+_HARMLESS = ("__init__", "get_config", "from_config")
+_TRUSTED = ("keras.", "keras_fusednorm.")
+
+
+class Declined(NamedTuple):
+    """The layer's own code has to run."""
+
+    why: str = ""
+
+
+Result = Pending | Declined | Tensor
+
+
+@dataclasses.dataclass
+class Call:
+    """One call of a layer, or of an op."""
+
+    operation: Any
+    inputs: list[Value]
+    options: dict[str, Any]  # The other arguments that were given. Tensors are `Value`s.
+    training: Any
+    engine_name: str
+    stock: Callable[[Sequence[Tensor]], Any]  # The operation's own code, on these inputs.
+    # Runs what is pending of a layer's earlier calls, before this one reads or changes its state.
+    finish_earlier: Callable[[keras.Layer], None] = lambda layer: None
+
+    @property
+    def x(self) -> Value:
+        return self.inputs[0]
+
+    def by_stock(self) -> Any:
+        return self.stock([value.tensor() for value in self.inputs])
+
+    def is_in_own_dtype(self) -> bool:
+        """Whether Keras would hand the inputs to the layer as they are."""
+        dtypes = {value.dtype for value in self.inputs}
+        return dtypes == {getattr(self.operation, "compute_dtype", self.x.dtype)}
+
+    def engine(
+        self, op: str, *, trains: bool | None = None, derived: bool = True, splits: bool = True
+    ) -> engines.Engine | None:
+        """None where the layer's own code is all that there is, or just as good."""
+        name = engine_name(self.operation, self.engine_name)
+        if not engines.covers(name, op):
+            return None
+        trains = self.training is True if trains is None else trains
+        x, rehearsal = self.x.unfinished.source, report.current()
+        if rehearsal:
+            request = rehearsal.site._replace(kernel=op, dtype=x.dtype, derived=derived)
+        else:
+            request = engines.request_for(op, x, training=trains, derived=derived)
+        engine = engines.select(name, request._replace(splits=splits))
+        if engine is engines.PLAIN:
+            return None
+        return stand_in(engine) if rehearsal else engine
+
+
+class Rule:
+    """What one family of layers adds to a pending value, or how its kernel takes one in."""
+
+    layers: ClassVar[tuple[type, ...]] = ()
+    functions: ClassVar[tuple[str, ...]] = ()  # The classes that `keras.ops` leaves in a graph.
+    method: ClassVar[str] = "call"  # The layer's method that the rule stands in for.
+    is_derived: ClassVar[bool] = True  # Whether its op's formulas have a backward pass.
+
+    def covers(self, layer: keras.Layer) -> bool:
+        return isinstance(layer, self.layers)
+
+    def op_of(self, layer: keras.Layer) -> str | None:
+        """The name of the op, for a layer that has a kernel whatever is around it."""
+        return None
+
+    def why_stock(self, layer: keras.Layer) -> str | None:
+        """Why this very layer has to run its own code. It may change its mind."""
+        if not layer.built and self.op_of(layer):
+            return "it is not built yet"
+        if layer.quantization_mode or getattr(layer, "lora_enabled", False):
+            return "it is quantized, or has LoRA"
+        for kind in type(layer).__mro__:
+            if kind.__module__.startswith(_TRUSTED) and "_alias_of" not in vars(kind):
+                return None
+            if any(
+                key not in _HARMLESS and hasattr(value, "__get__") and key[:2] != "__"
+                for key, value in vars(kind).items()
+            ):
+                return "a subclass may compute anything"
+        return None
+
+    def apply(self, call: Call) -> Result:
+        raise NotImplementedError
+
+    def attempt(self, call: Call) -> Result:
+        """As `apply`, after the checks that every rule needs."""
+        operation = call.operation
+        is_layer = isinstance(operation, keras.Layer)
+        if not call.inputs or not all(value.is_dense_float for value in call.inputs):
+            return Declined("its input is not a dense tensor of floats")
+        if is_layer and (why := self.why_stock(operation)):
+            return Declined(why)
+        with internals.autocast_as(operation):
+            result = self.apply(call)
+        if isinstance(result, Pending):
+            return dataclasses.replace(result, by_stock=call.by_stock)
+        if isinstance(result, Declined) and result.why:
+            for value in call.inputs:
+                report.note(value.unfinished.parts, f"{operation.name} is left: {result.why}")
+        return result
+
+
+def engine_name(layer: Any, of_model: str) -> str:
+    """A layer of ours may name its own."""
+    return layer.engine if isinstance(layer, HasEngine) and layer.engine != "auto" else of_model

@@ -1,0 +1,59 @@
+"""A file for each family of layers. A new chain is one more rule here, and no other changes."""
+
+import functools
+from typing import Any
+
+import keras
+
+from keras_fusednorm.backend.notes import Shown
+from keras_fusednorm.chains.rule import Rule
+from keras_fusednorm.chains.rules import (
+    activations,
+    convolutions,
+    gates,
+    merging,
+    norms,
+    padding,
+    recurrent,
+    row_norms,
+)
+
+_RULES: list[Rule] = [
+    norms.BatchNorm(),
+    norms.GroupNorm(),
+    row_norms.RowNorm(),
+    row_norms.DeclaredNorm(),
+    activations.Activations(),
+    merging.Add(),
+    padding.ZeroPadding(),
+    convolutions.DepthwiseConvolution(),
+    gates.Squeeze(),
+    gates.OnePixelConvolution(),
+    gates.Excite(),
+    recurrent.Recurrent(),
+]
+_BY_FUNCTION = {name: rule for rule in _RULES for name in rule.functions}
+
+
+def of(operation: Any) -> Rule | None:
+    if isinstance(operation, keras.Layer):
+        return next((rule for rule in _for_class_of(operation) if rule.covers(operation)), None)
+    if isinstance(operation, Shown):
+        return _BY_FUNCTION.get(operation.name)
+    is_kerases = type(operation).__module__.startswith("keras.")
+    return _BY_FUNCTION.get(type(operation).__name__) if is_kerases else None
+
+
+def might_cover(layer: keras.Layer) -> Rule | None:
+    """A rule may depend on what a layer learns as it is built."""
+    return next((rule for rule in _for_class_of(layer) if rule.layers), None)
+
+
+def _for_class_of(layer: keras.Layer) -> list[Rule]:
+    kind: Any = type(layer)
+    return _for_class(kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_class(kind: type) -> list[Rule]:
+    return [rule for rule in _RULES if not rule.layers or issubclass(kind, rule.layers)]

@@ -1,0 +1,47 @@
+"""An activation joins whatever kernel comes before or after it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+from keras import layers
+
+from keras_fusednorm.backend.notes import Shown
+from keras_fusednorm.chains.pending import Pending
+from keras_fusednorm.chains.report import Part
+from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
+from keras_fusednorm.ops import activations
+from keras_fusednorm.ops.activations import LINEAR, Activation
+
+# What `keras.ops` and `keras.activations` leave in a graph. These classes have no public names.
+_FUNCTIONS: dict[str, Callable[[Any], Activation | None]] = {
+    "Relu": lambda op: Activation("relu", math.inf),
+    "Relu6": lambda op: Activation("relu", 6.0),
+    "ReLU": lambda op: activations.rectifier(op.negative_slope, op.max_value, op.threshold),
+    "LeakyRelu": lambda op: Activation("leaky_relu", float(op.negative_slope)),
+    "Silu": lambda op: Activation("silu", 1.0),
+    "HardSilu": lambda op: Activation("hard_silu"),
+}
+
+
+class Activations(Rule):
+    layers = (layers.Activation, layers.ReLU, layers.LeakyReLU, layers.PReLU, layers.ELU)
+    functions = tuple(_FUNCTIONS)
+
+    def apply(self, call: Call) -> Result:
+        operation = call.operation
+        if isinstance(operation, keras.Layer):
+            activation = activations.as_kernel(operation)
+        else:
+            name = operation.name if isinstance(operation, Shown) else type(operation).__name__
+            activation = _FUNCTIONS[name](operation)
+        if activation is None:
+            return Declined("no kernel computes that activation")
+        if activation == LINEAR or call.x.has_mask or not call.is_in_own_dtype():
+            return Declined("it computes in another dtype" * (not call.is_in_own_dtype()))
+        before = call.x.pending
+        pending = (
+            call.x.take() if before.has_kernel and before.is_open else Pending(call.x.tensor())
+        )
+        return pending.then(Part(operation, activation.word), activation=activation)

@@ -1,0 +1,79 @@
+"""The parts of a squeeze-and-excite block, where small layers make a tensor's scale of its mean."""
+
+import keras
+from keras import layers, ops
+
+from keras_fusednorm.chains import report
+from keras_fusednorm.chains.pending import Value
+from keras_fusednorm.chains.report import Part
+from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
+from keras_fusednorm.ops import arguments, gate
+
+
+class Squeeze(Rule):
+    """It hands its input on to the other readers, so that backward adds their gradients at once."""
+
+    layers = (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D)
+
+    def apply(self, call: Call) -> Result:
+        layer, shape = call.operation, call.x.shape
+        rank = 3 if isinstance(layer, layers.GlobalAveragePooling1D) else 4
+        is_usual = layer.data_format == "channels_last" and len(shape) == rank and bool(shape[-1])
+        if not (call.x.is_shared and is_usual and _is_plain(call)):
+            return Declined()
+        if (engine := call.engine("gate", derived=False)) is None:
+            return Declined()
+        report.ran([Part(layer, "squeeze", leads=True)], engine.name)
+        x, mean = gate.squeeze(engine, call.x.tensor())
+        call.x.resolve(x)
+        return ops.reshape(mean, (-1, *[1] * (rank - 2) * layer.keepdims, shape[-1]))
+
+
+class OnePixelConvolution(Rule):
+    """On one pixel, setting up a convolution costs the frameworks several times its arithmetic."""
+
+    layers = (layers.Conv1D, layers.Conv2D)
+
+    def covers(self, layer: keras.Layer) -> bool:
+        is_dense = set(layer.kernel_size) == {1} and layer.groups == 1
+        return is_dense and layer.built and layer.data_format == "channels_last"
+
+    def apply(self, call: Call) -> Result:
+        layer, shape = call.operation, call.x.shape
+        fits = _is_one_pixel(call.x) and len(shape) == layer.rank + 2 and _is_plain(call)
+        if (
+            not fits
+            or shape[-1] != layer.kernel.shape[-2]
+            or not call.engine("gate", derived=False)
+        ):
+            return Declined()
+        kernel = ops.reshape(arguments.as_tensor(layer.kernel, call.x.dtype), (-1, layer.filters))
+        y = ops.reshape(call.x.tensor(), (-1, kernel.shape[0])) @ kernel
+        y = y + arguments.as_tensor(layer.bias, call.x.dtype) if layer.use_bias else y
+        return layer.activation(ops.reshape(y, (-1, *shape[1:-1], layer.filters)))
+
+
+class Excite(Rule):
+    layers = (layers.Multiply,)
+    functions = ("Multiply",)
+
+    def apply(self, call: Call) -> Result:
+        if len(call.inputs) != 2 or not _is_plain(call):
+            return Declined()
+        x, scale = sorted(call.inputs, key=_is_one_pixel)
+        ends = [(len(shape), shape[:1], shape[-1:]) for shape in (x.shape, scale.shape)]
+        if not _is_one_pixel(scale) or _is_one_pixel(x) or ends[0] != ends[1] or not x.shape[-1]:
+            return Declined()
+        if (engine := call.engine("gate", derived=False)) is None:
+            return Declined()
+        report.ran([Part(call.operation, "excite", leads=True)], engine.name)
+        return gate.excite(engine, x.tensor(), scale.tensor())
+
+
+def _is_plain(call: Call) -> bool:
+    has_mask = call.options.get("mask") is not None or any(x.has_mask for x in call.inputs)
+    return call.is_in_own_dtype() and not has_mask
+
+
+def _is_one_pixel(value: Value) -> bool:
+    return set(value.shape[1:-1]) == {1}
