@@ -1,4 +1,4 @@
-"""The suite runs on the back end that KERAS_BACKEND names. `on_*` holds what only one can do."""
+"""The suite runs on the back end that KERAS_BACKEND names. `backend/` has a folder for each."""
 
 import functools
 import hashlib
@@ -19,7 +19,7 @@ from keras_fusednorm.cli.main import main
 from tests import frameworks
 from tests.frameworks import BACKEND
 
-collect_ignore = [f"on_{name}" for name in ("tensorflow", "jax", "torch") if name != BACKEND]
+collect_ignore = [f"backend/{name}" for name in ("tensorflow", "jax", "torch") if name != BACKEND]
 
 frameworks.set_up()
 hypothesis.settings.register_profile(

@@ -9,7 +9,7 @@ import keras_fusednorm as kf
 from checkpoints import generate, release_0_2
 from tests.frameworks import BACKEND
 from tests.helpers import assert_close, assert_same
-from tests.test_layers import PUBLIC_LAYERS
+from tests.layers.test_layers import PUBLIC_LAYERS
 
 
 def test_every_public_layer_has_a_golden_file():

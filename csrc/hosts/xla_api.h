@@ -1,5 +1,5 @@
 // The few structures of XLA's foreign function interface that the handler reads, so that the
-// library builds without jaxlib. tests/test_native.py holds them to jaxlib's own header.
+// library builds without jaxlib. tests/backend/test_native.py holds them to jaxlib's own header.
 #pragma once
 
 #include <cstddef>

@@ -7,7 +7,7 @@ from keras import layers
 import keras_fusednorm as kf
 from tests.helpers import array, assert_close, assert_same, scramble
 from tests.loading import refused
-from tests.test_pytorch_weights import random_values, tensors
+from tests.weights.test_pytorch_weights import random_values, tensors
 
 torch = pytest.importorskip("torch")
 nn = torch.nn

@@ -11,7 +11,7 @@ import keras_fusednorm as kf
 from tests.frameworks import BACKEND
 from tests.helpers import array, assert_close, assert_same, scramble, stack
 from tests.loading import refused, scramble_old
-from tests.test_matching import save
+from tests.weights.test_matching import save
 
 X = array((2, 6, 6))
 

@@ -10,7 +10,7 @@ from keras import layers
 import keras_fusednorm as kf
 from tests.helpers import array, assert_close, assert_same, canonical, scramble, stack
 from tests.loading import refused
-from tests.test_matching import save
+from tests.weights.test_matching import save
 
 FILES = ["m.keras", "m.weights.h5", "checkpoint"]
 

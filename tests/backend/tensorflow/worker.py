@@ -1,4 +1,4 @@
-"""One of several workers: `python -m tests.on_tensorflow.worker FOLDER [die]`."""
+"""One of several workers: `python -m tests.backend.tensorflow.worker FOLDER [die]`."""
 
 import os
 import signal

@@ -22,7 +22,7 @@ from tests.helpers import (
     scramble,
     with_gradients,
 )
-from tests.on_tensorflow import worker
+from tests.backend.tensorflow import worker
 
 
 @pytest.fixture(scope="module")
@@ -174,7 +174,7 @@ def run_workers(folder, *arguments):
         cluster = {"worker": [f"127.0.0.1:{s.getsockname()[1]}" for s in (first, second)]}
     workers = [
         subprocess.Popen(
-            [sys.executable, "-m", "tests.on_tensorflow.worker", str(folder), *arguments],
+            [sys.executable, "-m", "tests.backend.tensorflow.worker", str(folder), *arguments],
             env={
                 **os.environ,
                 "TF_CONFIG": json.dumps(
