@@ -10,13 +10,13 @@ from setuptools.command.build_ext import build_ext
 
 
 class BuildSideBySide(build_ext):
-    """Compiles the instruction sets at once, since each takes most of a minute."""
+    """Compiles the kernels at once, since the largest take most of a minute each."""
 
     def build_extension(self, extension: Extension) -> None:
         compile_all = self.compiler.compile
 
         def compile_each(sources: list[str], **options: Any) -> list[str]:
-            with ThreadPoolExecutor(3) as pool:
+            with ThreadPoolExecutor(min(os.cpu_count() or 1, 6)) as pool:
                 return [*pool.map(lambda source: compile_all([source], **options)[0], sources)]
 
         self.compiler.compile = compile_each

@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import zlib
 
 import hypothesis
 import keras
@@ -139,6 +140,20 @@ def engine(request, ran):
 def own_engine(request, ran):
     """The engines that have every op."""
     yield from _only(request.param, ran)
+
+
+@pytest.fixture
+def fresh_seed(request):
+    """Another one for each commit. `--sample` repeats it."""
+    return zlib.crc32(_seed(request.config).encode())
+
+
+@pytest.fixture
+def optimizing_compiler():
+    """XLA's optimizations, which the other tests turn off on JAX to compile sooner."""
+    frameworks.optimize(True)
+    yield
+    frameworks.optimize(False)
 
 
 @pytest.fixture

@@ -17,6 +17,10 @@ else:
 _op_by_op = contextvars.ContextVar("op_by_op", default=False)
 
 
+def only_on(name):
+    return pytest.mark.skipif(name != BACKEND, reason=f"for {name}")
+
+
 def set_up():
     """Two CPUs, for the distribution tests. This must precede the first op."""
     if BACKEND == "tensorflow":
@@ -26,7 +30,12 @@ def set_up():
         )
     elif BACKEND == "jax":
         jax.config.update("jax_num_cpu_devices", 2)
-        jax.config.update("jax_disable_most_optimizations", True)  # Compiling is most of the time.
+    optimize(False)  # Compiling is most of the time.
+
+
+def optimize(wanted):
+    if BACKEND == "jax":
+        jax.config.update("jax_disable_most_optimizations", not wanted)
 
 
 def keep_float64(keep=True):
@@ -51,6 +60,11 @@ def traced(function):
     if BACKEND == "tensorflow":
         return tf.function(function, autograph=False)()
     return _assigning(lambda staged: jax.jit(staged)(), function)
+
+
+def fastest(function):
+    """As `fit` would run it. On JAX, `pull_back` compiles by itself."""
+    return traced(function) if BACKEND == "tensorflow" else function()
 
 
 def pull_back(function, inputs, weights, make_dy):

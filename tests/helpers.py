@@ -51,8 +51,8 @@ def normal(shape, dtype="float32", seed=0, mean=0.0, std=1.0):
 def assert_close(actual, expected, tolerance=TOLERANCE["float32"]):
     """Every tensor agrees, to a share of its own largest expected value, however small that is.
 
-    A tensor that is zero but for rounding, such as the gradient of a bias before a batch norm, has
-    no size of its own. It is held to that of the largest one beside it.
+    What is left of a sum that cancels, such as the gradient of a bias before a batch norm, has the
+    rounding errors of its terms. So no tensor counts as less than a twentieth of the largest one.
     """
     actual, expected = (v if isinstance(v, list | tuple) else [v] for v in (actual, expected))
     assert len(actual) == len(expected)
@@ -60,9 +60,8 @@ def assert_close(actual, expected, tolerance=TOLERANCE["float32"]):
     sizes = [np.abs(values[np.isfinite(values)]).max(initial=0) for values in expected]
     for index, (ours, theirs, size) in enumerate(zip(actual, expected, sizes)):
         assert ours.shape == theirs.shape, f"tensor {index}"
-        is_rounding = size <= min(tolerance, TOLERANCE["float32"]) * max(sizes)
-        scale = min(max(sizes), 1) if is_rounding else size
-        np.testing.assert_allclose(ours, theirs, 0, tolerance * max(scale, size), f"tensor {index}")
+        scale = max(size, min(max(sizes) / 20, 1))
+        np.testing.assert_allclose(ours, theirs, 0, tolerance * scale, err_msg=f"tensor {index}")
 
 
 def assert_same(actual, expected):

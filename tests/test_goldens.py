@@ -10,6 +10,7 @@ from checkpoints import generate, release_0_2
 from tests.frameworks import BACKEND
 from tests.helpers import assert_close, assert_same
 from tests.layers.test_layers import PUBLIC_LAYERS
+from tests.models import all_stock
 
 
 def test_every_public_layer_has_a_golden_file():
@@ -94,3 +95,12 @@ def test_a_flattened_image_that_0_2_exported_comes_back_and_can_be_mended(cli, t
         kf.to_state_dict(release_0_2.flattening(), names).keys()
         == safetensors.numpy.load_file(old).keys()
     )
+
+
+@pytest.mark.skipif(np.lib.NumpyVersion(keras.__version__) < "3.16.0", reason="a later Keras's")
+@pytest.mark.parametrize("case", ["fuse", "fuse_pre_add"])
+@pytest.mark.parametrize("rewrite", [kf.unfuse, kf.fold, kf.fuse, kf.accelerate])
+def test_norms_that_absorbed_their_neighbours_can_be_rewritten(case, rewrite):
+    model = rewrite(keras.saving.load_model(generate.FOLDER / case / "model.keras"))
+    assert_close(model(generate.INPUT), np.load(generate.FOLDER / case / "output.npy"))
+    assert all_stock(model) == (rewrite in (kf.unfuse, kf.fold))

@@ -12,7 +12,7 @@ from keras import layers
 import keras_fusednorm as kf
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm._private import Missing
-from tests.helpers import array, assert_close, python, stack
+from tests.helpers import array, assert_close, dtype_of, python, stack
 
 
 class Block(keras.Layer):
@@ -50,6 +50,24 @@ def test_calls():
         assert internals.is_rematerialized(layers.Dense(2))
     with keras.StatelessScope(), internals.outside_scopes():
         assert_close(keras.Variable("ones", (1,)), np.ones(1))
+
+
+def test_the_context_of_a_call():
+    assert internals.shows_call_context() and internals.call_context() is None
+
+
+def test_a_stamp_changes_with_a_layers_children():
+    stamp = internals.children_stamp(model := stack((2,), layers.Dense(2)))
+    assert internals.children_stamp(model) == stamp
+    model.add(layers.ReLU())
+    assert internals.children_stamp(model) != stamp
+
+
+def test_variables_under_mixed_precision():
+    stack((2,), dense := layers.Dense(2, dtype="mixed_float16"))
+    with internals.autocast_as(dense):
+        assert dtype_of(dense.kernel.value) == "float16"
+        assert dtype_of(internals.raw_value(dense.kernel)) == "float32"
 
 
 def test_a_twin_is_kept_from_the_loaders_record_of_shared_objects():

@@ -75,12 +75,7 @@ void Array::write(const std::vector<double>& values) const {
 Signature::Signature(std::string_view text) {
   const std::vector<std::string> parts = split(text, ';');
   require(parts.size() == 5, "The signature must have five parts.");
-  for (const Target& target : targets()) {
-    for (const Kernel* k = target.kernels; target.name == parts[1] && k->name; ++k) {
-      if (k->name == parts[0]) kernel = k->run;
-    }
-  }
-  require(kernel, "The signature names no kernel that this CPU can run.");
+  kernel = find_kernel(parts[1], parts[0]).run;
   inputs = split(parts[2], ',');
   outputs = split(parts[3], ',');
   for (const std::string& setting : split(parts[4], ',')) {

@@ -83,16 +83,17 @@ class Call {
 };
 
 struct Kernel {
-  const char* name;  // Null past the last.
+  const char* name;
   void (*run)(Call&);
 };
 
-struct Target {
-  std::string name;
-  const Kernel* kernels;
-};
-
 // The instruction sets that this CPU can run, fastest first.
-const std::vector<Target>& targets();
+const std::vector<std::string>& targets();
+
+// Each kernel's file adds its copies as the library loads.
+void add_kernel(const char* target, Kernel kernel);
+std::vector<std::string> kernel_names();
+// Throws unless there is such a kernel, and this CPU can run it.
+Kernel find_kernel(const std::string& target, const std::string& name);
 
 }  // namespace fusednorm

@@ -67,6 +67,7 @@ class Passes {
         table_(kCoefficients, tiling.table_width()),
         sums_(2 * tiling.tiles, tiling.slab_channels) {}
 
+  const NormShape& shape() const { return tiling_.shape; }
   const Slab& slab() const { return slab_; }
   void move_to(Index slab) { slab_ = tiling_.slab(slab); }
 
@@ -222,4 +223,69 @@ void for_each_slab(const Tiling& tiling, int threads, const Visit& visit) {
       visit(passes, bundle);
     }
   });
+}
+
+// Calls visit(channel within the slab, group within the slab).
+template <class Visit>
+FUSEDNORM_INLINE inline void each_channel(const Slab& slab, const Visit& visit) {
+  if (slab.channels == slab.groups) {  // Batch norm: a loop that the compiler can vectorize.
+    for (Index c = 0; c < slab.channels; ++c) visit(c, c);
+    return;
+  }
+  const Index size = slab.channels / slab.groups;
+  for (Index group = 0; group < slab.groups; ++group) {
+    for (Index c = group * size; c < (group + 1) * size; ++c) visit(c, group);
+  }
+}
+
+// Turns per-channel sums into per-group ones, in place.
+inline void sum_groups(const Slab& slab, double* sums) {
+  const Index size = slab.channels / slab.groups;
+  for (Index group = 0; size > 1 && group < slab.groups; ++group) {
+    double total = 0;
+    for (Index i = 0; i < size; ++i) total += sums[group * size + i];
+    sums[group] = total;
+  }
+}
+
+// Improves a guess at the slab's means, and gives its variances: in one pass, from the sums of
+// d = x - guess and of d^2. Returns false if any guess was too far off.
+template <class T, class R>
+bool refine_moments(Passes<R>& passes, const T* x, double* means, double* variances) {
+  const Slab slab = passes.slab();
+  double *mean = means + slab.first_group, *variance = variances + slab.first_group;
+  R* center = passes.coefficients(kCenter);
+  each_channel(slab, [&](Index c, Index group) FUSEDNORM_INLINE {
+    center[c] = static_cast<R>(mean[group]);
+  });
+  passes.spread(kCenter, kCenter);
+  passes.sum([=](auto cursor, const auto& k) FUSEDNORM_INLINE {
+    const Vec<R> d = cursor.read(x) - k[kCenter];
+    return Terms<R>{d, d * d};
+  });
+
+  double *sum = passes.first_sums(), *sum_of_squares = passes.second_sums();
+  sum_groups(slab, sum);
+  sum_groups(slab, sum_of_squares);
+  const double share = 1.0 / passes.shape().group_size();
+  Index bad_guesses = 0;
+  for (Index group = 0; group < slab.groups; ++group) {
+    const double miss = sum[group] * share, spread = sum_of_squares[group] * share - miss * miss;
+    mean[group] = static_cast<R>(mean[group]) + miss;
+    variance[group] = spread < 0 ? 0 : spread;
+    bad_guesses += too_far_off(miss * miss, spread);
+  }
+  return bad_guesses == 0;
+}
+
+// The sum over the rows of a (rows, channels) tensor that is not empty.
+template <class T>
+std::vector<double> channel_sums(const T* x, Index rows, Index channels, int threads) {
+  using R = Real<T>;
+  std::vector<double> sums(channels);
+  for_each_slab<R>(Tiling({1, rows, channels, 1, channels}), threads, [&](Passes<R>& passes, Index) {
+    passes.sum([=](auto cursor, auto) FUSEDNORM_INLINE { return Terms<R>{cursor.read(x), {}}; });
+    std::copy_n(passes.first_sums(), passes.slab().channels, &sums[passes.slab().first_channel]);
+  });
+  return sums;
 }

@@ -51,7 +51,7 @@ FUSEDNORM_EXPORT void fusednorm_use_openmp(OpenMp parallel) { use_openmp(paralle
 
 // The instruction sets that this CPU can run, fastest first; null past the last.
 FUSEDNORM_EXPORT const char* fusednorm_target(std::size_t index) {
-  return index < targets().size() ? targets()[index].name.c_str() : nullptr;
+  return index < targets().size() ? targets()[index].c_str() : nullptr;
 }
 
 // All sizes must be positive, and `groups` must divide `channels`.

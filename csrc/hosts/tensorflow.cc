@@ -159,7 +159,7 @@ FUSEDNORM_EXPORT const char* fusednorm_register_with_tensorflow() {
 #define FUSEDNORM_RESOLVE(result, name, ...) \
   tf::name = reinterpret_cast<decltype(tf::name)>(find_symbol("TF_" #name));
       FUSEDNORM_TF_FUNCTIONS(FUSEDNORM_RESOLVE)
-      for (const Kernel* k = targets().front().kernels; k->name; ++k) register_op(k->name);
+      for (const std::string& name : kernel_names()) register_op(name);
       return "";
     } catch (const std::exception& error) {
       return error.what();

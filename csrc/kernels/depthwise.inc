@@ -6,68 +6,6 @@
 // by their phase in the stride. So any size, stride or dilation is just a list of taps, each a
 // weight and the start of a contiguous run.
 
-// One spatial axis.
-struct Window {
-  Index size, taps, stride, dilation, before, outputs;
-
-  Window(const Call& call, const std::string& axis, Index inputs, Index kernel_size)
-      : size(inputs), taps(kernel_size) {
-    constexpr Index kLimit = 1 << 24;
-    stride = call.integer(axis + "_stride", 1, kLimit);
-    dilation = call.integer(axis + "_dilation", 1, kLimit);
-    before = call.integer(axis + "_before", 0, kLimit);
-    require(taps > 0 && taps < kLimit && size < Index{1} << 40, "A size is out of range.");
-    const Index padded = before + size + call.integer(axis + "_after", 0, kLimit);
-    if (call.flag("same")) {
-      outputs = ceil_div(padded, stride);
-      before += std::max<Index>((outputs - 1) * stride + reach() + 1 - padded, 0) / 2;
-    } else {
-      require(padded > reach(), "The input is smaller than the kernel.");
-      outputs = (padded - reach() - 1) / stride + 1;
-    }
-    if (outputs == 1) stride = std::min(stride, before + size + 1);
-  }
-
-  Index reach() const { return (taps - 1) * dilation; }
-};
-
-// A norm and an activation, as constants per channel. Either may be absent.
-struct Stage {
-  Activation activation;
-  bool normalizes;
-  std::vector<double> gamma, beta;
-  Statistics statistics;
-
-  Stage(Call& call, const std::string& prefix, DType real, Index channels)
-      : Stage(activation_of(call, prefix),
-              call.optional(prefix + "statistics", real, {4, channels}),
-              call.optional(prefix + "gamma", real, {channels}),
-              call.optional(prefix + "beta", real, {channels}), channels) {}
-
-  bool exists() const { return normalizes || activation.kind != Activation::kLinear; }
-
-  // The rows are those of `Coefficient`. The means are those of g and g * x_hat, if they count.
-  template <class R>
-  Scratch<R> table(const double* mean_g = nullptr, const double* mean_g_x_hat = nullptr) const {
-    Scratch<R> k(kCoefficients, gamma.size());
-    for (std::size_t c = 0; c < gamma.size(); ++c) {
-      const Standardizer<R> norm{statistics.mean[c], statistics.rstd[c]};
-      k[kCenter][c] = norm.center();
-      k[kScale][c] = norm.scale(gamma[c]);
-      k[kShift][c] = norm.shift(gamma[c], beta[c]);
-      if (!mean_g) continue;
-      k[kSlope][c] = norm.slope(gamma[c] * mean_g_x_hat[c]);
-      k[kOffset][c] = norm.offset(gamma[c] * mean_g[c], gamma[c] * mean_g_x_hat[c]);
-    }
-    return k;
-  }
-
- private:
-  Stage(Activation fused, const Array& saved, const Array& gammas, const Array& betas, Index count)
-      : activation(fused), normalizes(saved), gamma(gammas.read(count, 1)), beta(betas.read(count)),
-        statistics(saved, count) {}
-};
-
 struct Convolution {
   const Array x, kernel;
   const Index images, multiplier, channels;  // Channels are counted after the multiplier.
@@ -303,7 +241,6 @@ template <class T>
 struct DepthwiseForward {
   using R = Real<T>;
   using V = Vec<R>;
-  enum Sum { kDeviations, kSquares, kGuess, kSums };
 
   const Convolution& p;
   const ConvolutionCuts& cuts;
@@ -317,7 +254,8 @@ struct DepthwiseForward {
     const Window &down = p.down, &across = p.across;
     const Index length = cuts.width + across.reach() / across.stride;
     const Index ring_rows = std::min(down.reach() + 1, std::max<Index>(down.size, 1));
-    ConvolutionTask<R> task(p, cuts, index, ring_rows, across.stride * length, kGuess, totals);
+    ConvolutionTask<R> task(p, cuts, index, ring_rows, across.stride * length, Moments::kGuess,
+                            totals);
     const Scratch<R> guesses(1, cuts.strip);
     std::vector<Tap> taps, columns;
     std::vector<Pixels> reads;
@@ -377,7 +315,7 @@ struct DepthwiseForward {
       }
     }
     task.flush();
-    accumulate(guesses[0], cuts.strip, totals + kGuess * cuts.strip);
+    accumulate(guesses[0], cuts.strip, totals + Moments::kGuess * cuts.strip);
   }
 
   void stage(const Pixels& pixels, Index first, const Planes<R> to) const {
@@ -385,7 +323,7 @@ struct DepthwiseForward {
     with_activation<R>(p.in.activation, [&](auto activation) FUSEDNORM_INLINE {
       pixels.each(
           in[0] + first, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
-            to[v][i] = activation.value((cursor.read(from) - k[kCenter]) * k[kScale] + k[kShift]);
+            to[v][i] = through_stage(cursor.read(from), activation, k);
           });
     });
   }
@@ -409,8 +347,8 @@ struct DepthwiseForward {
         const V value = results[v][i] + load(offsets + v * kLanes<R>);
         const V d = rounded<T>(value) - load(guesses + v * kLanes<R>);
         cursor.write(to, value, stream);
-        sums[v][kDeviations] += d;
-        sums[v][kSquares] += d * d;
+        sums[v][Moments::kDeviations] += d;
+        sums[v][Moments::kSquares] += d * d;
       });
     }
     if (T* to = y) {
@@ -418,41 +356,25 @@ struct DepthwiseForward {
         pixels.each(
             table, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
               const V value = rounded<T>(results[v][i] + load(offsets + v * kLanes<R>));
-              cursor.write(to, activation.value((value - k[kCenter]) * k[kScale] + k[kShift]),
-                           stream);
+              cursor.write(to, through_stage(value, activation, k), stream);
             });
       });
     }
   }
 
-  // Merges the tasks' sums. Returns false if their guesses were too far off.
-  bool merge(const Scratch<double>& totals, Statistics& s) const {
-    std::vector<double> counts(cuts.parts);
+  void merge(const Scratch<double>& totals, Moments& moments) const {
     for (Index part = 0; part < cuts.parts; ++part) {
       const Share tiles(cuts.tiles, part, cuts.parts);
+      double count = 0;
       for (Index t = tiles.begin; t < tiles.end; ++t) {
         const auto tile = cuts.tile(t);
-        counts[part] += (tile.rows.end - tile.rows.begin) * tile.columns;
+        count += (tile.rows.end - tile.rows.begin) * tile.columns;
+      }
+      for (Index c = 0; c < p.channels; ++c) {
+        const double* sums = totals[part * cuts.strips + c / cuts.strip] + c % cuts.strip;
+        moments.add(c, sums, cuts.strip, count);
       }
     }
-    bool accurate = true;
-    for (Index c = 0; c < p.channels; ++c) {
-      const Index strip = c / cuts.strip, lane = c % cuts.strip;
-      const double origin = totals[strip][kGuess * cuts.strip + lane];
-      double first = 0, second = 0, misses = 0;
-      for (Index part = 0; part < cuts.parts; ++part) {
-        const double* sums = totals[part * cuts.strips + strip] + lane;
-        const double d = sums[kDeviations * cuts.strip], apart = sums[kGuess * cuts.strip] - origin;
-        first += d + counts[part] * apart;
-        second += sums[kSquares * cuts.strip] + apart * (2 * d + counts[part] * apart);
-        misses += d * d / counts[part];
-      }
-      const double count = p.output_pixels(), offset = first / count;
-      s.mean[c] = origin + offset;
-      s.variance[c] = std::max(second / count - offset * offset, 0.0);
-      accurate &= !too_far_off(misses / count, s.variance[c]);
-    }
-    return accurate;
   }
 };
 
@@ -540,8 +462,8 @@ struct DepthwiseBackward {
       pixels.each(
           out[0] + first, out.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
             const V centered = saved ? cursor.read(saved) - k[kCenter] : V{};
-            const V g = activation.gate(cursor.read(upstream), centered * k[kScale] + k[kShift]);
-            to[v][i] = g * k[kScale] + (corrected ? centered * k[kSlope] + k[kOffset] : V{});
+            const V g = activation.gate(cursor.read(upstream), normalized(centered, k));
+            to[v][i] = back_through_norm(g, centered, k, corrected);
           });
     });
   }
@@ -557,7 +479,7 @@ struct DepthwiseBackward {
     with_activation<R>(p.in.activation, [&](auto activation) FUSEDNORM_INLINE {
       constexpr bool kCostly = std::is_same_v<decltype(activation), Silu<R>>;
       pixels.each(table, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
-        const V z = (cursor.read(from) - k[kCenter]) * k[kScale] + k[kShift];
+        const V z = normalized(cursor.read(from) - k[kCenter], k);
         results[v][i] = activation.value(z);
         if constexpr (kCostly) slopes[v][i] = activation.gate(splat(R{1}), z);
       });
@@ -565,7 +487,7 @@ struct DepthwiseBackward {
       pixels.each(table, in.pitch(), [=](Index i, Index v, auto cursor, auto k) FUSEDNORM_INLINE {
         const V centered = load(from + cursor.at, cursor.lanes) - k[kCenter];
         const V g = kCostly ? results[v][i] * slopes[v][i]
-                            : activation.gate(results[v][i], centered * k[kScale] + k[kShift]);
+                            : activation.gate(results[v][i], normalized(centered, k));
         cursor.write(to, scaled ? g * k[kScale] : g, stream);
         sums[v][0] += g;
         sums[v][1] += g * centered;
@@ -584,35 +506,25 @@ inline void depthwise_forward(Call& call) {
   const Array y = call.output("y", p.x.dtype, p.output_shape());
   const bool measure = call.wants("mean");
   require(convolved || (y && !measure), "Ask for `convolved`, or for `y` alone.");
-  Statistics s(Array{}, p.channels);
   with_dtype(p.x.dtype, [&](auto t) {
     using T = decltype(t);
     using R = Real<T>;
-    if (p.output_pixels() == 0) return;
-    std::vector<T> memory;
-    const ConvolutionCuts cuts(p, p.down.outputs, p.across.outputs);
-    const Scratch<R> biases = row_parameter<R>(bias, p.channels, 0);
-    const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>();
-    const DepthwiseForward<T> pass{p, cuts, p.repeated(memory), biases[0], in, out,
-                                   convolved.as<T>(), y.as<T>(), measure,
- worth_streaming(y.data, p.output_pixels() * p.channels * sizeof(T), {})};
-    const Scratch<double> totals(cuts.parts * cuts.strips, pass.kSums * cuts.strip);
-    parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
-                 [&](Index task) { pass.run(task, totals[task]); });
-    if (measure && !pass.merge(totals, s)) {
-      NormForwardKernel<T>::run({{1, p.output_pixels(), p.channels, 1, p.channels}, {}, 1, true,
-                                 convolved.data, nullptr, nullptr, nullptr, s.mean.data(),
-                                 s.variance.data(), s.rstd.data(), nullptr},
-                                p.threads);
+    Moments moments(p.channels);
+    if (p.output_pixels() > 0) {
+      std::vector<T> memory;
+      const ConvolutionCuts cuts(p, p.down.outputs, p.across.outputs);
+      const Scratch<R> biases = channel_values<R>(bias, p.channels, 0);
+      const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>();
+      const bool streams = worth_streaming(y.data, p.output_pixels() * p.channels * sizeof(T), {});
+      const DepthwiseForward<T> pass{p, cuts, p.repeated(memory), biases[0], in, out,
+                                     convolved.as<T>(), y.as<T>(), measure, streams};
+      const Scratch<double> totals(cuts.parts * cuts.strips, Moments::kSums * cuts.strip);
+      parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
+                   [&](Index task) { pass.run(task, totals[task]); });
+      if (measure) pass.merge(totals, moments);
     }
+    if (measure) moments.write<T>(call, convolved);
   });
-  std::vector<double> lost(p.channels);
-  for (Index c = 0; real == DType::kFloat32 && c < p.channels; ++c) {
-    lost[c] = Standardizer<float>{s.mean[c], 0}.lost();
-  }
-  call.output("mean", real, {p.channels}).write(s.mean);
-  call.output("offset", real, {p.channels}).write(lost);
-  call.output("variance", real, {p.channels}).write(s.variance);
 }
 
 // If the norm after measured its statistics, `out_dgamma` and `out_dbeta` are its gradients.
@@ -636,16 +548,12 @@ inline void depthwise_backward(Call& call) {
     using T = decltype(t);
     using R = Real<T>;
     if (dx.size() == 0) return;
-    const auto divided = [](std::vector<double> sums, Index count) {
-      for (double& sum : sums) sum /= count;
-      return sums;
-    };
-    const std::vector<double> first = divided(out_dbeta.read(channels), p.output_pixels());
-    const std::vector<double> second = divided(out_dgamma.read(channels), p.output_pixels());
     std::vector<T> memory;
     const T* x = p.repeated(memory);
     const ConvolutionCuts cuts(p, p.down.size, p.across.size);
-    const Scratch<R> in = p.in.table<R>(), out = p.out.table<R>(first.data(), second.data());
+    const Scratch<R> in = p.in.table<R>();
+    const Scratch<R> out =
+        p.out.table<R>(out_dgamma.read(channels), out_dbeta.read(channels), p.output_pixels());
     const DepthwiseBackward<T> pass{p,
                                     cuts,
                                     x,
@@ -670,19 +578,7 @@ inline void depthwise_backward(Call& call) {
                    to + start);
       }
     }
-    const Statistics& s = p.in.statistics;
-    for (Index c = 0; c < channels; ++c) {
-      dgamma[c] = Standardizer<R>{s.mean[c], s.rstd[c]}.sum_g_x_hat(dbeta[c], dgamma[c]);
-    }
-    if (in_measured) {
-      const std::vector<double> g = divided(dbeta, p.pixels()),
-                                g_x_hat = divided(dgamma, p.pixels());
-      NormBackwardKernel<T>::run({{1, p.pixels(), channels, 1, channels}, {}, false, dx.data, x,
-                                  nullptr, nullptr, p.in.gamma.data(), p.in.beta.data(),
-                                  s.mean.data(), s.rstd.data(), g.data(), g_x_hat.data(), dx.data,
-                                  nullptr, nullptr, nullptr},
-                                 p.threads);
-    }
+    p.in.finish_backward(dgamma, dbeta, in_measured, x, dx.as<T>(), p.pixels(), p.threads);
     each_vector<R>(memory.empty() ? 0 : dx.size(), [&](Index i, auto n) {
       Vec<R> sum{};
       for (Index lane = 0; lane < std::min(kLanes<R>, Index(memory.size()) / p.multiplier - i);
@@ -697,3 +593,8 @@ inline void depthwise_backward(Call& call) {
   call.output("in_dgamma", real, {channels}).write(dgamma);
   call.output("in_dbeta", real, {channels}).write(dbeta);
 }
+
+constexpr Kernel kKernels[] = {
+    {"depthwise_forward", depthwise_forward},
+    {"depthwise_backward", depthwise_backward},
+};

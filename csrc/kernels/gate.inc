@@ -39,3 +39,7 @@ inline void gate(Call& call) {
     });
   });
 }
+
+constexpr Kernel kKernels[] = {
+    {"gate", gate},
+};

@@ -145,3 +145,7 @@ inline void lrn(Call& call) {
               x.data, dy.data, result.data};
   with_dtype(x.dtype, [&](auto t) { LrnKernel<decltype(t)>::run(p, call.threads()); });
 }
+
+constexpr Kernel kKernels[] = {
+    {"lrn", lrn},
+};

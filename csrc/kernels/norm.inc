@@ -24,29 +24,6 @@ struct NormBackward {
   double *dgamma, *dbeta;               // Zeroed by the caller. Null only if not `measured`.
 };
 
-// Calls visit(channel within the slab, group within the slab).
-template <class Visit>
-FUSEDNORM_INLINE inline void each_channel(const Slab& slab, const Visit& visit) {
-  if (slab.channels == slab.groups) {  // Batch norm: a loop that the compiler can vectorize.
-    for (Index c = 0; c < slab.channels; ++c) visit(c, c);
-    return;
-  }
-  const Index size = slab.channels / slab.groups;
-  for (Index group = 0; group < slab.groups; ++group) {
-    for (Index c = group * size; c < (group + 1) * size; ++c) visit(c, group);
-  }
-}
-
-// Turns per-channel sums into per-group ones, in place.
-inline void sum_groups(const Slab& slab, double* sums) {
-  const Index size = slab.channels / slab.groups;
-  for (Index group = 0; size > 1 && group < slab.groups; ++group) {
-    double total = 0;
-    for (Index i = 0; i < size; ++i) total += sums[group * size + i];
-    sums[group] = total;
-  }
-}
-
 template <class R, class Problem>
 void set_affine(Passes<R>& passes, const Problem& p) {
   const Slab slab = passes.slab();
@@ -72,7 +49,10 @@ struct NormForwardKernel {
       const Slab slab = passes.slab();
       if (p.measure) {
         guess_means(slab, p);
-        if (!refine_moments(passes, p)) refine_moments(passes, p);
+        const T* x = static_cast<const T*>(p.x);
+        if (!refine_moments(passes, x, p.mean, p.variance)) {
+          refine_moments(passes, x, p.mean, p.variance);
+        }
       }
       for (Index i = slab.first_group; i < slab.first_group + slab.groups; ++i) {
         Statistics::settle<R>(p.mean[i], p.variance[i], p.epsilon, p.rstd[i]);
@@ -96,36 +76,6 @@ struct NormForwardKernel {
     }
   }
 
-  // Both moments in one pass, from the sums of d = x - guess and of d^2. Returns false if any
-  // guess was too far off.
-  static bool refine_moments(Passes<R>& passes, const NormForward& p) {
-    const Slab slab = passes.slab();
-    double *mean = p.mean + slab.first_group, *variance = p.variance + slab.first_group;
-    R* center = passes.coefficients(kCenter);
-    each_channel(slab, [&](Index c, Index group) FUSEDNORM_INLINE {
-      center[c] = static_cast<R>(mean[group]);
-    });
-    passes.spread(kCenter, kCenter);
-    const T* x = static_cast<const T*>(p.x);
-    passes.sum([=](auto cursor, const auto& k) FUSEDNORM_INLINE {
-      const Vec<R> d = cursor.read(x) - k[kCenter];
-      return Terms<R>{d, d * d};
-    });
-
-    double *sum = passes.first_sums(), *sum_of_squares = passes.second_sums();
-    sum_groups(slab, sum);
-    sum_groups(slab, sum_of_squares);
-    const double share = 1.0 / p.shape.group_size();
-    Index bad_guesses = 0;
-    for (Index group = 0; group < slab.groups; ++group) {
-      const double miss = sum[group] * share, spread = sum_of_squares[group] * share - miss * miss;
-      mean[group] = static_cast<R>(mean[group]) + miss;
-      variance[group] = spread < 0 ? 0 : spread;
-      bad_guesses += too_far_off(miss * miss, spread);
-    }
-    return bad_guesses == 0;
-  }
-
   static void normalize(Passes<R>& passes, const NormForward& p) {
     set_affine(passes, p);
     const T *x = static_cast<const T*>(p.x), *residual = static_cast<const T*>(p.residual);
@@ -133,7 +83,7 @@ struct NormForwardKernel {
     const bool stream = worth_streaming(y, p.shape.size() * sizeof(T), {x, residual});
     with_activation<R>(p.activation, [&](auto activation) {
       passes.map([=](auto cursor, const auto& k) FUSEDNORM_INLINE {
-        Vec<R> z = (cursor.read(x) - k[kCenter]) * k[kScale] + k[kShift];
+        Vec<R> z = normalized(cursor.read(x) - k[kCenter], k);
         if (residual) z += cursor.read(residual);
         cursor.write(y, activation.value(z), stream);
       });
@@ -165,7 +115,7 @@ struct NormBackwardKernel {
     template <class Lanes, class Coefficients>
     FUSEDNORM_INLINE Terms<R> read(Cursor<Lanes> cursor, const Coefficients& k) const {
       const Vec<R> centered = kPlain || x ? cursor.read(x) - k[kCenter] : Vec<R>{};
-      Vec<R> z = !kPlain && y ? cursor.read(y) : centered * k[kScale] + k[kShift];
+      Vec<R> z = !kPlain && y ? cursor.read(y) : normalized(centered, k);
       if (!kPlain && residual) z += cursor.read(residual);
       const Vec<R> g = activation.gate(cursor.read(dy), z);
       if (!kPlain && dresidual) cursor.write(dresidual, g);
@@ -270,8 +220,7 @@ struct NormBackwardKernel {
     with_upstream(p, [&](auto upstream) {
       passes.map([=](auto cursor, const auto& k) FUSEDNORM_INLINE {
         const Terms<R> terms = upstream.read(cursor, k);
-        const Vec<R> correction = corrected ? terms.second * k[kSlope] + k[kOffset] : Vec<R>{};
-        cursor.write(dx, terms.first * k[kScale] + correction, stream);
+        cursor.write(dx, back_through_norm(terms.first, terms.second, k, corrected), stream);
       });
     });
   }
@@ -382,3 +331,8 @@ inline void norm_backward(Call& call) {
   call.output("dgamma", real, layout.channels).write(dgamma);
   call.output("dbeta", real, layout.channels).write(dbeta);
 }
+
+constexpr Kernel kKernels[] = {
+    {"norm_forward", norm_forward},
+    {"norm_backward", norm_backward},
+};

@@ -381,13 +381,7 @@ inline void recurrent_weight_gradients(Call& call) {
     gradient(h_before, drecurrent, 0, 0, r.mode == Recurrence::kGru ? 2 * units : r.width());
     if (r.mode == Recurrence::kGru) gradient(h_before, drecurrent, 3 * units, 2 * units, units);
     if (!call.wants("dbias") || rows == 0) return;
-    // The sum over the rows is the dbeta of a norm that changes nothing.
-    std::vector<double> zeros(r.kept()), unused(r.kept());
-    NormBackwardKernel<R>::run({{1, rows, r.kept(), 1, r.kept()}, {}, false, dgates.data, nullptr,
-                                nullptr, nullptr, zeros.data(), zeros.data(), zeros.data(),
-                                zeros.data(), nullptr, nullptr, nullptr, nullptr, unused.data(),
-                                sums.data()},
-                               r.threads);
+    sums = channel_sums(dgates.as<const R>(), rows, r.kept(), r.threads);
   });
   if (r.mode == Recurrence::kGru) {
     const std::vector<double> shared(sums.begin(), sums.begin() + 2 * units);
@@ -395,3 +389,10 @@ inline void recurrent_weight_gradients(Call& call) {
   }
   call.output("dbias", real, r.bias_shape()).write(sums);
 }
+
+constexpr Kernel kKernels[] = {
+    {"recurrent_forward", recurrent_forward},
+    {"recurrent_backward", recurrent_backward},
+    {"recurrent_input_gradient", recurrent_input_gradient},
+    {"recurrent_weight_gradients", recurrent_weight_gradients},
+};

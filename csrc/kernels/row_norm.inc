@@ -47,15 +47,6 @@ FUSEDNORM_INLINE inline std::pair<R, R> sum_row(Index width, const Step& step) {
   return {static_cast<R>(first), static_cast<R>(second)};
 }
 
-// One value per column, with a default where the tensor is absent.
-template <class R>
-Scratch<R> row_parameter(const Array& tensor, Index width, R otherwise) {
-  Scratch<R> row(1, width);
-  if (tensor) copy(tensor.as<R>(), width, row[0]);
-  else std::fill_n(row[0], width, otherwise);
-  return row;
-}
-
 template <class T>
 struct RowNormForward {
   using R = Real<T>;
@@ -176,8 +167,8 @@ inline void row_norm_forward(Call& call) {
   with_dtype(x.dtype, [&](auto t) {
     using T = decltype(t);
     using R = Real<T>;
-    const Scratch<R> gammas = row_parameter<R>(gamma, norm.width, 1);
-    const Scratch<R> betas = row_parameter<R>(beta, norm.width, 0);
+    const Scratch<R> gammas = channel_values<R>(gamma, norm.width, 1);
+    const Scratch<R> betas = channel_values<R>(beta, norm.width, 0);
     const RowNormForward<T> p{norm.kind, norm.width, static_cast<R>(call.number("epsilon")),
                               x.as<T>(), pre_add.as<T>(), gammas[0], betas[0],
                               y.as<T>(), sum.as<T>(), statistics.as<R>(),
@@ -203,7 +194,7 @@ inline void row_norm_backward(Call& call) {
   with_dtype(x.dtype, [&](auto t) {
     using T = decltype(t);
     using R = Real<T>;
-    const Scratch<R> gammas = row_parameter<R>(gamma, norm.width, 1);
+    const Scratch<R> gammas = channel_values<R>(gamma, norm.width, 1);
     const RowNormBackward<T> p{norm.kind, norm.width, dy.as<T>(), dsum.as<T>(), x.as<T>(),
                                gammas[0], statistics.as<R>(), dx.as<T>(),
         worth_streaming(dx.data, dx.size() * sizeof(T), {x.data, dy.data, dsum.data})};
@@ -216,3 +207,8 @@ inline void row_norm_backward(Call& call) {
   call.output("dgamma", x.real(), norm.parameters).write({sums[0], sums[0] + norm.width});
   call.output("dbeta", x.real(), norm.parameters).write({sums[1], sums[1] + norm.width});
 }
+
+constexpr Kernel kKernels[] = {
+    {"row_norm_forward", row_norm_forward},
+    {"row_norm_backward", row_norm_backward},
+};

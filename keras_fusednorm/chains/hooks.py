@@ -76,10 +76,7 @@ def _hook(layer: keras.Layer, name: str) -> Callable[..., Any]:
 
 @backend.untraced
 def _open(layer: keras.Layer, engine: str) -> Scope:
-    def has_batch_norm() -> bool:
-        return any(isinstance(part, keras.layers.BatchNormalization) for _, part in walk(layer))
-
-    return Scope(layer, engine, functools.cache(has_batch_norm))
+    return Scope(layer, engine)
 
 
 @backend.untraced

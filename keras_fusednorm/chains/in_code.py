@@ -7,7 +7,7 @@ has read. Code that knows nothing of notes just uses the tensor.
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,6 +18,7 @@ from keras_fusednorm.backend.notes import Shown
 from keras_fusednorm.chains import binding, report, rules
 from keras_fusednorm.chains.pending import Pending, Value
 from keras_fusednorm.chains.rule import Call, Declined, Rule
+from keras_fusednorm.chains.walking import walk
 from keras_fusednorm.engines import override
 
 _DEEPEST = 3  # How many of the framework's own ops in a row a reader looks back through.
@@ -31,10 +32,11 @@ class _Note(NamedTuple):
 class Scope:
     """One outermost call of an accelerated model, on one thread."""
 
-    def __init__(self, layer: keras.Layer, engine: str, has_batch_norm: Callable[[], bool]) -> None:
+    def __init__(self, layer: keras.Layer, engine: str) -> None:
         self.engine = engine
         self.waiting: list[Value] = []  # A graph's values that hold a norm which has not run.
-        self._has_batch_norm = has_batch_norm
+        self._model = layer
+        self._found_batch_norm: bool | None = None
         wanted = True if report.current() else override.choice()
         self._notes = backend.notes(layer, self._apply_shown, wanted)
 
@@ -150,6 +152,13 @@ class Scope:
         y = self._with_detour(call, measured.tensor)
         self._notes.attach(y, measured._replace(tensor=None), ())
         return y
+
+    def _has_batch_norm(self) -> bool:
+        if self._found_batch_norm is None:
+            self._found_batch_norm = any(
+                isinstance(layer, keras.layers.BatchNormalization) for _, layer in walk(self._model)
+            )
+        return self._found_batch_norm
 
     def _with_detour(self, call: Call, y: Tensor) -> Tensor:
         """Lets a gradient reach an input that was read through, in case somebody asks for it."""

@@ -15,6 +15,7 @@ from keras_fusednorm.backend import backend
 from keras_fusednorm.chains import binding, marks, report, rules
 from keras_fusednorm.chains.in_code import Scope
 from keras_fusednorm.chains.pending import Pending, Value
+from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined
 
 
@@ -78,12 +79,14 @@ class Run:
     def _by_rule(self, node: Any) -> Any:
         operation = node.operation
         rule = rules.of(operation)
-        if rule is None or rule.method != "call" or _does_more_than_compute(operation):
+        if rule is None or rule.method != "call":
             return Declined()
+        if why := _why_keras_calls(operation):
+            return self._left(node, why)
         args, kwargs = node.arguments.fill_in(self._values)
         inputs, options = binding.split(operation, rule.method, args, kwargs)
         if options.get("mask") is not None or any(value.has_mask for value in inputs):
-            return Declined()
+            return self._left(node, "it is given a mask")
         options.pop("mask", None)
         training = options.pop("training", None)
         if training is None or "training" in kwargs:
@@ -95,7 +98,16 @@ class Run:
         scope = self._scope
         call = Call(operation, inputs, options, training, scope.engine, stock, scope.finish_earlier)
         is_cast = inputs and all(x.is_dense_float for x in inputs) and not call.is_in_own_dtype()
-        return Declined() if is_cast else rule.attempt(call)
+        return self._left(node, "it computes in another dtype") if is_cast else rule.attempt(call)
+
+    def _left(self, node: Any, why: str) -> Declined:
+        """Keras has to call this node, so the chains that lead to it end here."""
+        for value in (self._values[id(x)] for x in node.input_tensors):
+            if isinstance(value, Value):
+                report.note(value.unfinished.parts, f"{node.operation.name} is left: {why}")
+        if internals.is_rematerialized(node.operation):
+            report.note([Part(node.operation, "")], why)
+        return Declined(why)
 
     def _by_keras(self, node: Any) -> Any:
         tensors = {id(x): binding.finished(self._values[id(x)]) for x in node.input_tensors}
@@ -107,13 +119,14 @@ class _Seen(Value):
         """No other tensor may take its place."""
 
 
-def _does_more_than_compute(operation: Any) -> bool:
-    """Whether Keras has to call it, even though a rule could say what it computes."""
+def _why_keras_calls(operation: Any) -> str | None:
+    """Why Keras has to call it, even though a rule could say what it computes."""
     if internals.is_rematerialized(operation):
-        return True
+        return "it is rematerialized"
     if not isinstance(operation, keras.Layer):
-        return False
-    has_own_call = type(operation).__call__ is not keras.Layer.__call__ or marks.has_foreign_call(
-        operation
-    )
-    return has_own_call or bool(operation.activity_regularizer) or internals.is_watched(operation)
+        return None
+    if type(operation).__call__ is not keras.Layer.__call__ or marks.has_foreign_call(operation):
+        return "it has a call of its own"
+    if operation.activity_regularizer or internals.is_watched(operation):
+        return "its own output is looked at"
+    return None

@@ -65,6 +65,11 @@ class Pending:
         return tuple(n if n is None else n + sum(zeros) for n, zeros in zip(shape, self.padding))
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it is just its source."""
+        return len(self.parts) == 0 and self.producer is None
+
+    @property
     def is_open(self) -> bool:
         """Whether a residual or an activation could still come next."""
         return self.activation == LINEAR and self.padding is None
@@ -168,8 +173,7 @@ class Value:
     @property
     def has_mask(self) -> bool:
         pending = self.unfinished
-        is_tensor = not pending.parts and not pending.producer
-        return is_tensor and internals.mask_of(pending.source) is not None
+        return pending.is_plain and internals.mask_of(pending.source) is not None
 
     def take(self) -> Pending:
         pending, self.is_taken = self.pending, True
@@ -178,7 +182,7 @@ class Value:
         return pending
 
     def tensor(self) -> Tensor:
-        if self.unfinished.parts or self.unfinished.producer:
+        if not self.unfinished.is_plain:
             self.resolve(self.unfinished.compute())
         return self.unfinished.source
 

@@ -1,5 +1,6 @@
 """Calls a model as training would, but on placeholders, so that the rules write their report."""
 
+import inspect
 from typing import Any
 
 import keras
@@ -28,9 +29,13 @@ def rehearse(model: keras.Layer, example: Any, found: report.Report) -> None:
 
 
 def _call(model: keras.Layer, inputs: Any, found: report.Report) -> None:
+    # `fit` tells a model that it trains only if its `call` has that argument.
+    is_told = "training" in inspect.signature(model.call).parameters
+    options = {"training": True} if is_told or not isinstance(model, keras.Model) else {}
+
     class Training(keras.Operation):
         def call(self, x: Any) -> Any:
-            model(x, training=True)
+            model(x, **options)
             return x
 
     # The rules choose their engines as if for a real step, and plain ops stand in for those.

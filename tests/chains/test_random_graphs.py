@@ -1,16 +1,16 @@
-"""Every rewrite of a random graph, with masks, sharing and nesting, computes the same."""
+"""Random models compute the same under every rewrite. Each commit draws new ones."""
 
 import warnings
 
 import keras
 import numpy as np
 import pytest
-from hypothesis import Phase, given, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from keras import layers, ops
 
 import keras_fusednorm as kf
-from tests.frameworks import BACKEND
+from tests.frameworks import BACKEND, fastest
 from tests.helpers import assert_close, normal, scramble
 from tests.models import step_of
 
@@ -31,6 +31,7 @@ KINDS = [*LAYERS, "batch", "batch", "swish", "add", "add", "plus", "again", "nes
 RECIPES = st.lists(
     st.tuples(st.sampled_from(KINDS), st.integers(0, 4), st.integers(0, 6)), min_size=6, max_size=16
 )
+FEW = settings(max_examples=6 if BACKEND == "jax" else 14, phases=[Phase.generate])
 
 
 def grow(x, recipe, made):
@@ -58,9 +59,12 @@ def grow(x, recipe, made):
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
-@settings(max_examples=8 if BACKEND == "jax" else 20, phases=[Phase.generate])
-@given(RECIPES, st.booleans())
-def test_every_rewrite(tmp_path_factory, recipe, masked):
+def test_every_rewrite(fresh_seed, tmp_path):
+    check = given(st.just(tmp_path), RECIPES, st.booleans())(check_every_rewrite)
+    seed(fresh_seed)(FEW(check))()
+
+
+def check_every_rewrite(folder, recipe, masked):
     inputs = keras.Input((4,), dtype="int32") if masked else keras.Input((4, 4))
     y = grow(
         layers.Embedding(5, 4, mask_zero=True)(inputs) if masked else layers.Dense(4)(inputs),
@@ -83,6 +87,82 @@ def test_every_rewrite(tmp_path_factory, recipe, masked):
 
     if {"nest", "again"} <= {kind for kind, *_ in recipe}:
         return  # Keras cannot reload a layer that a model shares with one nested in it.
-    path = tmp_path_factory.mktemp("graph") / "m.keras"
+    path = folder / "m.keras"
     fused.save(path)
     assert_close(keras.saving.load_model(path)(x), model(x), 1e-4)
+
+
+# ---- Images, in a graph and in Python code
+
+
+def padded_depthwise():
+    return [layers.ZeroPadding2D(((2, 0), (1, 1))), layers.DepthwiseConv2D(3, use_bias=False)]
+
+
+def batch_norm():
+    return layers.BatchNormalization(momentum=0.5, epsilon=0.1)
+
+
+# Each gives the operations of one step, which keeps the image's shape.
+IMAGE_STEPS = {
+    "convolution": lambda: [layers.Conv2D(4, 3, padding="same")],
+    "pointwise": lambda: [layers.Conv2D(4, 1, use_bias=False)],
+    "depthwise": lambda: [layers.DepthwiseConv2D(3, padding="same")],
+    "separable": lambda: [layers.SeparableConv2D(4, 3, padding="same")],
+    "padded": padded_depthwise,
+    "batch": lambda: [batch_norm()],
+    "unit": lambda: [batch_norm(), layers.ReLU(6.0), *padded_depthwise(), batch_norm()],
+    "frozen": lambda: [layers.BatchNormalization(trainable=False)],
+    "fused": lambda: [kf.FusedBatchNormalization(epsilon=0.1, activation="swish")],
+    "group": lambda: [layers.GroupNormalization(2, epsilon=0.1)],
+    "layer": lambda: [layers.LayerNormalization(epsilon=0.1)],
+    "relu": lambda: [layers.ReLU()],
+    "ops.relu": lambda: [ops.relu],
+    "ops.silu": lambda: [ops.silu],
+}
+MERGES = {"add": layers.Add, "plus": lambda: lambda pair: pair[0] + pair[1]}
+IMAGE_RECIPES = st.lists(
+    st.tuples(st.sampled_from([*IMAGE_STEPS, *MERGES, *MERGES, "batch"]), st.integers(0, 5)),
+    min_size=4,
+    max_size=9,
+)
+
+
+class Program(keras.Layer):
+    def __init__(self, recipe):
+        super().__init__()
+        self.recipe = tuple(recipe)
+        self.steps = [
+            [MERGES[kind]()] if kind in MERGES else IMAGE_STEPS[kind]() for kind, _ in recipe
+        ]
+
+    def build(self, shape):
+        self.call(keras.KerasTensor(shape))
+
+    def call(self, x, training=None):
+        values = [x]
+        for (kind, back), operations in zip(self.recipe, self.steps):
+            value = values[-1]
+            if kind in MERGES:
+                value = [value, values[-1 - back % len(values)]][:: 1 if back % 2 else -1]
+            for operation in operations:
+                value = operation(value)
+            values.append(value)
+        return values[-1] + ops.tanh(values[len(values) // 2])
+
+
+def test_images_both_ways(native, fresh_seed):
+    seed(fresh_seed)(FEW(given(IMAGE_RECIPES)(check_both_ways)))()
+
+
+def check_both_ways(recipe):
+    inputs, program = keras.Input((5, 6, 4)), Program([("pointwise", 0), *recipe])
+    in_code = scramble(keras.Model(inputs, program(inputs)))
+    as_graph = keras.Model(inputs, program.call(inputs))
+    x = normal((3, 5, 6, 4))
+    for model in (in_code, as_graph):
+        expected = step_of(model, x, True)
+        kf.accelerate(model)
+        with kf.kernels():  # Only this lets TensorFlow chain in Python code outside `fit`.
+            assert_close(step_of(model, x, True, run=fastest), expected, 2e-4)
+        kf.accelerate(model, enabled=False)

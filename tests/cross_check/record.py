@@ -8,8 +8,8 @@ from keras import ops
 
 import keras_fusednorm as kf
 from keras_fusednorm.backend import backend, library
-from tests.helpers import normal, tensor
 from tests.backend.test_native import workload
+from tests.helpers import normal, tensor
 
 DTYPES = ["float32", "float64", "float16", "bfloat16", "bool"]  # As `DType` in csrc/core/call.h.
 

@@ -311,17 +311,17 @@ def squeeze_and_excite(x, spelling):
     rank, channels = len(x.shape) - 2, x.shape[-1]
     pool, convolution = (getattr(layers, f"{n}{rank}D") for n in ("GlobalAveragePooling", "Conv"))
     x = convolution(channels, 1)(x)
-    if spelling == "efficientnet":
+    if spelling != "mobilenet":
         scale = layers.Reshape((*[1] * rank, channels))(pool()(x))
         scale = convolution(channels, 1, activation="sigmoid")(
             convolution(2, 1, activation="swish")(scale)
         )
-        return [layers.Multiply()([x, scale]), x]
+        return [layers.Multiply()([x, scale]), x if spelling == "probed" else 2 * x]
     scale = layers.ReLU()(convolution(2, 1, use_bias=False)(pool(keepdims=True)(x)))
     return layers.ReLU(6.0)(convolution(channels, 1)(scale) + 3.0) * (1 / 6) * x
 
 
-@pytest.mark.parametrize("spelling", ["efficientnet", "mobilenet"])
+@pytest.mark.parametrize("spelling", ["efficientnet", "mobilenet", "probed"])
 @pytest.mark.parametrize("shape", [(3, 5, 4, 19), (2, 1, 3, 1100), (3, 300, 3)])
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])
 @pytest.mark.matrix
@@ -332,7 +332,8 @@ def test_squeeze_and_excite(own_engine, run, ran, spelling, shape, policy):
         weight.assign(weight * min(1, 4 / shape[-1]))
     tolerance = 1e-4 if policy == "float32" else 6e-2
     assert_accelerates(model, normal(shape), run=run, engine=own_engine, tolerance=tolerance)
-    assert [op for _, op in ran] == ["gate"] * 2
+    # No other tensor may stand in for an output, so there the pooling is left to Keras.
+    assert [op for _, op in ran] == ["gate"] * (1 if spelling == "probed" else 2)
 
 
 def test_a_gate_leaves_a_mask_to_the_stock_layers(ran):

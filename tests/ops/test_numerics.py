@@ -107,7 +107,7 @@ def test_millions_of_values_per_channel(bn_engine):
 def test_one_value_per_channel(bn_engine):
     step = train(bn_engine, tensor([[[[2.0, -3.0]]]]), {"beta": [0.5, 1]}, momentum=0.99)
     assert_close([step.y.ravel(), step.stats[1]], [np.array([0.5, 1]), np.array([0.99, 0.99])])
-    assert_close(step.grads[0], np.zeros((1, 1, 1, 2)))
+    np.testing.assert_allclose(step.grads[0], np.zeros((1, 1, 1, 2)), atol=2e-6)
 
 
 def test_the_moving_variance_is_biased(bn_engine):

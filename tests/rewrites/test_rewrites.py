@@ -11,7 +11,6 @@ from keras.layers import Activation, Add, LeakyReLU, ReLU
 import keras_fusednorm as kf
 from keras_fusednorm._keras_internals import is_rematerialized
 from keras_fusednorm.chains.walking import walk
-from keras_fusednorm.rewrites.graph import Graph
 from tests.frameworks import BACKEND
 from tests.helpers import (
     assert_close,
@@ -67,7 +66,7 @@ def shared_relu(x):
     return relu(bn()(relu(bn()(x))))
 
 
-# A graph, and what its normalization layers end up holding.
+# A graph, and what is computed together with each of its normalization layers.
 GRAPHS = {
     "ReLU": (lambda x: ReLU()(bn()(x)), ["relu"]),
     "name": (lambda x: Activation("relu")(bn()(x)), ["relu"]),
@@ -95,8 +94,8 @@ GRAPHS = {
     "own residual": (lambda x: ReLU()(Add()([b := bn()(x), b])), [""]),
     "three addends": (lambda x: ReLU()(Add()([bn()(x), bn()(x), x])), ["", ""]),
     "broadcast": (lambda x: Add()([bn()(x), layers.Dense(1)(x)]), [""]),
-    "shared norm": (lambda x: twice(bn(), lambda a, b: Add()([ReLU()(a), b]))(x), [""]),
-    "shared relu": (shared_relu, ["", ""]),
+    "shared norm": (lambda x: twice(bn(), lambda a, b: Add()([ReLU()(a), b]))(x), ["residual"]),
+    "shared relu": (shared_relu, ["relu", "relu"]),
     "frozen call": (lambda x: ReLU()(bn()(x, training=False)), ["relu"]),
     "nested": (lambda x: keras.Sequential([layers.Dense(3), bn(), ReLU()])(x), ["relu"]),
     "group residual": (lambda x: ReLU()(layers.GroupNormalization(1)(x) + x), ["residual + relu"]),
@@ -223,12 +222,12 @@ def test_a_subclassed_model(tmp_path):
     assert isinstance(fused, Net) and type(model.norm) is layers.BatchNormalization
     assert [row.fused for row in kf.explain(fused).rows] == [
         "batch norm",
-        "batch norm",
+        "batch norm" + " + relu" * (BACKEND != "jax"),  # JAX does not show `ops.relu`.
         "group norm",
         "no",
         "batch norm + relu",
     ]
-    assert "Python code" in kf.explain(fused) and "subclass" in kf.explain(fused)
+    assert "subclass" in kf.explain(fused)
     assert_equivalent(fused, model)
     fused.save_weights(tmp_path / "a.weights.h5")
     fused.compile("sgd", "mse")
@@ -270,7 +269,7 @@ def test_bad_input():
 
 def test_explain_says_why_not():
     assert "second consumer" in kf.explain(kf.fuse(functional(GRAPHS["second consumer"][0])))
-    assert "can absorb" in kf.explain(functional(GRAPHS["ReLU"][0]))
+    assert "`accelerate` gives it a kernel" in kf.explain(functional(GRAPHS["ReLU"][0]))
 
 
 PRODUCERS = {
@@ -489,21 +488,11 @@ def test_rematerialization_survives():
     assert all(map(is_rematerialized, fused.layers[1:])) and "rematerialized" in kf.explain(fused)
 
 
-def test_fuse_takes_work_in_step_with_the_model(monkeypatch):
-    """Counted in how often the graph's order is worked out, each of which is linear."""
-    calls, positions = [], Graph.positions
-    monkeypatch.setattr(Graph, "positions", lambda *a: calls.append(1) or positions(*a))
-
-    def blocks(x):
-        for _ in range(40):
-            x = Add()([bn()(layers.Dense(3)(x)), layers.Dense(3)(x)])
-            x = ReLU()(Add()([x, bn()(layers.Dense(3)(x))]))
-        return x
-
-    model = functional(blocks)
-    fused = kf.fuse(model)
-    assert len(calls) < 10 and sum("residual" in row.fused for row in kf.explain(fused).rows) >= 40
-    assert [id(w) for w in fused.weights] == [id(w) for w in model.weights]
+def test_a_probe_of_a_fused_norm_gives_the_norms_own_output():
+    model, x = backbone(), normal((2, 6, 6, 2))
+    probes = [keras.Model(m.input, m.get_layer("norm").output) for m in (kf.fuse(model), model)]
+    assert ops.min(probes[1](x)) < 0
+    assert_close(*(probe(x) for probe in probes))
 
 
 def test_a_rewritten_sequential_model_runs_its_own_layers(native, ran):

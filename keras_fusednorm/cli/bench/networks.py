@@ -40,6 +40,9 @@ class _Unit(keras.Layer):
         self.convolution, self.norm = convolution, layers.BatchNormalization()
         self.relu = None if is_linear else layers.ReLU()
 
+    def build(self, shape: Shape) -> None:
+        self.call(keras.KerasTensor(shape))
+
     def call(self, x: Any) -> Any:
         x = self.norm(self.convolution(x))
         return x if self.relu is None else self.relu(x)
@@ -53,6 +56,9 @@ class _Block(keras.Layer):
         self.project = _Unit(layers.Conv2D(16, 1, use_bias=False), is_linear=True)
         self.add = layers.Add()
 
+    def build(self, shape: Shape) -> None:
+        self.call(keras.KerasTensor(shape))
+
     def call(self, x: Any) -> Any:
         return self.add([x, self.project(self.depthwise(self.expand(x)))])
 
@@ -64,7 +70,8 @@ class _InvertedResidualNetwork(keras.Model):
         self.blocks = [_Block() for _ in range(4)]
         self.pool, self.head = layers.GlobalAveragePooling2D(), layers.Dense(10, "softmax")
 
-    def call(self, x: Any) -> Any:
+    # Without the argument, `fit` would leave the norms in inference mode.
+    def call(self, x: Any, training: bool | None = None) -> Any:
         x = self.stem(x)
         for block in self.blocks:
             x = block(x)

@@ -25,7 +25,7 @@ def backward(norm: NormSettings, tensors: Tensors, wanted: Names) -> Tensors:
     dy = tensors["dy"]
     gated = norm.activation.kind != "linear"
     needs_x_hat = norm.measured or "dgamma" in wanted or "mean_g" in tensors
-    use_y = "y" in tensors and _shows_gate(norm, dy) and ("residual" in tensors or not needs_x_hat)
+    use_y = "y" in tensors and _shows_gate(norm, dy) and (norm.has_residual or not needs_x_hat)
     names = ["dy", "gamma", "beta", "statistics", "mean_g", "mean_g_x_hat"]
     names += ["y"] if use_y else ["residual"] * gated
     names += ["x"] * (needs_x_hat or (gated and not use_y))

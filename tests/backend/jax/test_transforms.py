@@ -62,7 +62,10 @@ def test_transforms(native, ran, name, transform, engine_name):
 def test_known_higher_derivatives(own_engine):
     first = jax.grad(lambda x: kf.ops.batch_norm(x[:, None], engine=own_engine).y[0, 0])
     x = jnp.array([0.0, 1, 3])
-    expected = [np.array([0.22920, -0.34346, 0.11426]), np.array([0.19633, -0.17978, -0.01656])]
+    expected = [
+        np.array([0.2292036, -0.3434622, 0.1142585]),
+        np.array([0.1963340, -0.1797768, -0.0165572]),
+    ]
     assert_close([first(x), jax.grad(lambda x: first(x)[0])(x)], expected)
 
 

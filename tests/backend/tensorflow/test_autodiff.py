@@ -184,7 +184,10 @@ def test_known_higher_derivatives(bn_engine, run):
             corner = first[0, 0]
         return [first[:, 0], outer.gradient(corner, x)[:, 0]]
 
-    expected = [np.array([0.22920, -0.34346, 0.11426]), np.array([0.19633, -0.17978, -0.01656])]
+    expected = [
+        np.array([0.2292036, -0.3434622, 0.1142585]),
+        np.array([0.1963340, -0.1797768, -0.0165572]),
+    ]
     assert_close(run(derivatives), expected)
 
 

@@ -13,6 +13,7 @@ import tensorflow as tf
 from keras import layers
 
 import keras_fusednorm as kf
+from tests.backend.tensorflow import worker
 from tests.helpers import (
     ROOT,
     assert_close,
@@ -22,7 +23,6 @@ from tests.helpers import (
     scramble,
     with_gradients,
 )
-from tests.backend.tensorflow import worker
 
 
 @pytest.fixture(scope="module")

@@ -67,7 +67,10 @@ def test_known_higher_derivatives(engine):
     (first,) = torch.autograd.grad(
         kf.ops.batch_norm(x[:, None], engine=engine).y[0, 0], x, create_graph=True
     )
-    expected = [np.array([0.22920, -0.34346, 0.11426]), np.array([0.19633, -0.17978, -0.01656])]
+    expected = [
+        np.array([0.2292036, -0.3434622, 0.1142585]),
+        np.array([0.1963340, -0.1797768, -0.0165572]),
+    ]
     assert_close([first, torch.autograd.grad(first[0], x)[0]], expected)
 
 
