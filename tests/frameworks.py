@@ -67,6 +67,13 @@ def fastest(function):
     return traced(function) if BACKEND == "tensorflow" else function()
 
 
+def ops_in(graph):
+    """The kinds of op in a TensorFlow graph, and in the functions that it may call."""
+    definition = graph.as_graph_def()
+    called = (node for function in definition.library.function for node in function.node_def)
+    return {node.op for node in (*definition.node, *called)}
+
+
 def pull_back(function, inputs, weights, make_dy):
     """y, and the gradients of the inputs and the weights. One that y does not need is zero."""
     if BACKEND == "tensorflow":

@@ -117,6 +117,8 @@ class _Explainer:
         op: str | None = layer.op_name if is_ours else rule.op_of(layer) if rule else None
         words, engine = self._report.chains.get(id(layer), ([], ""))
         note = self._report.notes.get(id(layer), "")
+        if internals.is_rematerialized(layer):
+            note = "it is rematerialized, so it runs by itself"
         if op is None:  # It has a row only if it has had a kernel to itself.
             return Row(path, " + ".join(words), engine, note) if engine else None
 

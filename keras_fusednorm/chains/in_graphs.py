@@ -15,7 +15,6 @@ from keras_fusednorm.backend import backend
 from keras_fusednorm.chains import binding, marks, report, rules
 from keras_fusednorm.chains.in_code import Scope
 from keras_fusednorm.chains.pending import Pending, Value
-from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined
 
 
@@ -105,8 +104,6 @@ class Run:
         for value in (self._values[id(x)] for x in node.input_tensors):
             if isinstance(value, Value):
                 report.note(value.unfinished.parts, f"{node.operation.name} is left: {why}")
-        if internals.is_rematerialized(node.operation):
-            report.note([Part(node.operation, "")], why)
         return Declined(why)
 
     def _by_keras(self, node: Any) -> Any:

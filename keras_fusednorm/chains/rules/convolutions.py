@@ -1,7 +1,6 @@
 """A depthwise convolution applies what is pending as it reads, and waits for what follows it."""
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 import keras
@@ -70,7 +69,7 @@ class _Convolution:
     def norm_before(self) -> NormCall | None:
         return self.before.norm
 
-    @functools.cached_property
+    @property
     def shape(self) -> Shape:
         batch, *rest = self.before.shape
         is_first, kernel = self.layer.data_format == "channels_first", self.weights["kernel"].shape

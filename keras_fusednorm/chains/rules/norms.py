@@ -6,9 +6,9 @@ import keras
 from keras import layers
 
 from keras_fusednorm.backend import Tensors, backend
-from keras_fusednorm.chains import report
+from keras_fusednorm.chains import binding, report
 from keras_fusednorm.chains.norm_call import NormCall
-from keras_fusednorm.chains.pending import Pending
+from keras_fusednorm.chains.pending import Pending, Value
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule, engine_name
 from keras_fusednorm.engines.base import Engine
@@ -51,7 +51,7 @@ class BatchNorm(Rule):
         report.ran([part], engine.name)
         report.note([part], "with a mask it runs by itself" * (mask is not None))
         name = engine_name(layer, call.engine_name)
-        return calls.batch_norm(layer, name, call.x.tensor(), call.training, mask and mask.tensor())
+        return calls.batch_norm(layer, name, call.x.tensor(), call.training, binding.finished(mask))
 
 
 class GroupNorm(Rule):
@@ -92,7 +92,9 @@ def _can_wait(call: Call) -> bool:
         return False
     residual = call.options.get("residual")
     takes_residual = residual is None or (
-        residual.is_dense_float and (residual.shape, residual.dtype) == (shape, call.x.dtype)
+        isinstance(residual, Value)
+        and residual.is_dense_float
+        and (residual.shape, residual.dtype) == (shape, call.x.dtype)
     )
     return takes_residual and _own_activation(layer)[1] is keras.activations.linear
 

@@ -4,7 +4,7 @@ import keras
 from keras import layers, ops
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.chains import report
+from keras_fusednorm.chains import binding, report
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
 from keras_fusednorm.layers import calls
@@ -36,8 +36,8 @@ class Recurrent(Rule):
 
     def apply(self, call: Call) -> Result:
         layer, cell, x = call.operation, call.operation.cell, call.x.tensor()
-        states = [state.tensor() for state in keras.tree.flatten(call.options["initial_state"])]
-        mask = keras.tree.flatten(call.options.get("mask"))[0]
+        states = binding.finished(keras.tree.flatten(call.options["initial_state"]))
+        mask = binding.finished(keras.tree.flatten(call.options.get("mask"))[0])
         engine = call.engine(self.op_of(layer), derived=False)
         if engine is None or len(x.shape) != 3:
             return Declined()
@@ -56,7 +56,7 @@ class Recurrent(Rule):
         report.ran([Part(layer, op.name.upper(), leads=True)], engine.name)
         last, y, states = recurrent(
             engine, op, x, [cell.kernel, cell.recurrent_kernel, cell.bias], states,
-            mask and mask.tensor(), zero_output_for_mask=layer.zero_output_for_mask,
+            mask, zero_output_for_mask=layer.zero_output_for_mask,
             unrolled=layer.unroll,
         )  # fmt: skip
         return last, last if y is None else ops.flip(y, 1) if layer.go_backwards else y, states

@@ -23,7 +23,7 @@ def transformer(shape: Shape) -> keras.Model:
 
 def inverted_residual(shape: Shape, functional: bool) -> keras.Model:
     """A subclassed model of custom layers, or the same layers as one flat graph."""
-    model = _InvertedResidualNetwork()
+    model = InvertedResidualNetwork()
     if not functional:
         model(keras.ops.zeros((1, *shape)))
         return model
@@ -34,7 +34,7 @@ def inverted_residual(shape: Shape, functional: bool) -> keras.Model:
     return keras.Model(images, model.head(model.pool(x)))
 
 
-class _Unit(keras.Layer):
+class Unit(keras.Layer):
     def __init__(self, convolution: keras.Layer, is_linear: bool = False) -> None:
         super().__init__()
         self.convolution, self.norm = convolution, layers.BatchNormalization()
@@ -48,12 +48,12 @@ class _Unit(keras.Layer):
         return x if self.relu is None else self.relu(x)
 
 
-class _Block(keras.Layer):
+class Block(keras.Layer):
     def __init__(self) -> None:
         super().__init__()
-        self.expand = _Unit(layers.Conv2D(96, 1, use_bias=False))
-        self.depthwise = _Unit(layers.DepthwiseConv2D(3, padding="same", use_bias=False))
-        self.project = _Unit(layers.Conv2D(16, 1, use_bias=False), is_linear=True)
+        self.expand = Unit(layers.Conv2D(96, 1, use_bias=False))
+        self.depthwise = Unit(layers.DepthwiseConv2D(3, padding="same", use_bias=False))
+        self.project = Unit(layers.Conv2D(16, 1, use_bias=False), is_linear=True)
         self.add = layers.Add()
 
     def build(self, shape: Shape) -> None:
@@ -63,11 +63,11 @@ class _Block(keras.Layer):
         return self.add([x, self.project(self.depthwise(self.expand(x)))])
 
 
-class _InvertedResidualNetwork(keras.Model):
+class InvertedResidualNetwork(keras.Model):
     def __init__(self) -> None:
         super().__init__()
-        self.stem = _Unit(layers.Conv2D(16, 3, padding="same", use_bias=False))
-        self.blocks = [_Block() for _ in range(4)]
+        self.stem = Unit(layers.Conv2D(16, 3, padding="same", use_bias=False))
+        self.blocks = [Block() for _ in range(4)]
         self.pool, self.head = layers.GlobalAveragePooling2D(), layers.Dense(10, "softmax")
 
     # Without the argument, `fit` would leave the norms in inference mode.

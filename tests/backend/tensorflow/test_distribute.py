@@ -14,6 +14,7 @@ from keras import layers
 
 import keras_fusednorm as kf
 from tests.backend.tensorflow import worker
+from tests.frameworks import ops_in
 from tests.helpers import (
     ROOT,
     assert_close,
@@ -110,9 +111,7 @@ def test_one_all_reduce_each_way_around_the_fused_kernels(strategy, native, monk
 
     on_replicas(strategy, traced, tf.split(normal((4, 3)), 2))
     assert len(calls) == 2 * strategy.num_replicas_in_sync
-    assert {"FusednormNormForward", "FusednormNormBackward"} <= {
-        op.type for op in graphs[0].get_operations()
-    }
+    assert {"FusednormNormForward", "FusednormNormBackward"} <= ops_in(graphs[0])
 
 
 def test_second_derivatives_cross_replicas(strategy):

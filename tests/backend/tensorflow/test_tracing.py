@@ -11,12 +11,12 @@ from tensorflow.python.framework import config
 
 import keras_fusednorm as kf
 from keras_fusednorm.backend.tensorflow import tracing
+from tests.frameworks import ops_in
 from tests.helpers import array, assert_close, assert_same, normal, scramble, with_gradients
 
 
 def op_types(function, *inputs):
-    graph = tf.function(function).get_concrete_function(*inputs).graph
-    return {operation.type for operation in graph.get_operations()}
+    return ops_in(tf.function(function).get_concrete_function(*inputs).graph)
 
 
 def has_kernels(function, *inputs):
