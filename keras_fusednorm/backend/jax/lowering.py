@@ -45,8 +45,7 @@ class _Call(NamedTuple):
 def run(work: Pass, inputs: Tensors, setting: Hashable) -> Tensors:
     if all(map(_is_on_one_device, inputs.values())):
         return work.by_kernel(inputs)
-    specs = {name: jax.ShapeDtypeStruct(x.shape, x.dtype) for name, x in inputs.items()}
-    shapes = jax.eval_shape(lambda tensors: work.by_kernel(tensors), specs)
+    shapes = jax.eval_shape(lambda tensors: work.by_kernel(tensors), inputs)
     outputs = tuple(jax.ShapeDtypeStruct(like.shape, like.dtype) for like in shapes.values())
     call = _Call(work, tuple(inputs), tuple(shapes), outputs, setting)
     return dict(zip(call.outputs, _pass.bind(*inputs.values(), call=call)))
