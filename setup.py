@@ -26,7 +26,7 @@ class BuildSideBySide(build_ext):
 kernels = Extension(
     "keras_fusednorm._kernels",
     sources=sorted(glob("csrc/*/*.cc")),
-    depends=sorted(glob("csrc/*/*.h") + glob("csrc/*/*.inc")),
+    depends=sorted(glob("csrc/*/*.h") + glob("csrc/**/*.inc", recursive=True)),
     include_dirs=["csrc"],
     language="c++",
     extra_compile_args=[

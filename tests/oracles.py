@@ -101,24 +101,7 @@ def row_norm(kind, x, gamma, beta, dy, axes, epsilon):
 def depthwise(x, kernel, bias, strides, dilations, padding):
     """y, and a function from dy to [dx, dkernel, dbias], one tap at a time. Channels are last."""
     x, kernel = wide(x), wide(kernel)
-    spans = [(k - 1) * d + 1 for k, d in zip(kernel.shape, dilations)]
-    if padding == "same":
-        totals = [
-            max((-(-n // s) - 1) * s + k - n, 0) for n, s, k in zip(x.shape[1:], strides, spans)
-        ]
-        padding = [(total // 2, total - total // 2) for total in totals]
-    padded = np.pad(x, [(0, 0), *padding, (0, 0)])
-    sizes = [(n - k) // s + 1 for n, s, k in zip(padded.shape[1:], strides, spans)]
-    taps = {
-        tap: (
-            slice(None),
-            *(
-                slice(t * d, t * d + (n - 1) * s + 1, s)
-                for t, d, n, s in zip(tap, dilations, sizes, strides)
-            ),
-        )
-        for tap in np.ndindex(kernel.shape[:-2])
-    }
+    padded, taps, inside = _taps(x, kernel.shape[:-2], strides, dilations, padding)
     y = sum(padded[where][..., None] * kernel[tap] for tap, where in taps.items())
 
     def backward(dy):
@@ -131,7 +114,50 @@ def depthwise(x, kernel, bias, strides, dilations, padding):
         for tap, where in taps.items():
             dpadded[where] += (dy * kernel[tap]).sum(-1)
             dkernel[tap] = (dy * padded[where][..., None]).sum(over)
-        inside = (slice(None), *(slice(p, p + n) for (p, _), n in zip(padding, x.shape[1:])))
         return [dpadded[inside], dkernel, dy.sum(over).ravel()]
 
     return y.reshape(*y.shape[:-2], np.prod(y.shape[-2:])) + wide(bias), backward
+
+
+def convolution(x, kernel, bias, strides, dilations, padding, groups=1):
+    """As `depthwise`, for a dense kernel. Each tap is one matrix product for each group."""
+    x, kernel = wide(x), wide(kernel)
+    padded, taps, inside = _taps(x, kernel.shape[:-2], strides, dilations, padding)
+
+    def grouped(values):
+        return values.reshape(*values.shape[:-1], groups, -1)
+
+    y = sum(
+        np.einsum("...gc,cgk->...gk", grouped(padded[where]), grouped(kernel[tap]), optimize=True)
+        for tap, where in taps.items()
+    )
+
+    def backward(dy):
+        dy, dpadded, dkernel = grouped(wide(dy)), np.zeros_like(padded), np.zeros_like(kernel)
+        rows = dy.reshape(-1, *dy.shape[-2:])
+        for tap, where in taps.items():
+            read = grouped(padded[where]).reshape(len(rows), groups, -1)
+            dread = np.einsum("ngk,cgk->ngc", rows, grouped(kernel[tap]), optimize=True)
+            dpadded[where] += dread.reshape(padded[where].shape)
+            grouped(dkernel[tap])[:] = np.einsum("ngc,ngk->cgk", read, rows, optimize=True)
+        return [dpadded[inside], dkernel, rows.sum(0).ravel()]
+
+    return y.reshape(*y.shape[:-2], -1) + wide(bias), backward
+
+
+def _taps(x, size, strides, dilations, padding):
+    """The padded input, the slice of it that each tap reads, and the slice that is x."""
+    spans = [(k - 1) * d + 1 for k, d in zip(size, dilations)]
+    if padding == "same":
+        totals = [
+            max((-(-n // s) - 1) * s + k - n, 0) for n, s, k in zip(x.shape[1:], strides, spans)
+        ]
+        padding = [(total // 2, total - total // 2) for total in totals]
+    padded = np.pad(x, [(0, 0), *padding, (0, 0)])
+    sizes = [(n - k) // s + 1 for n, s, k in zip(padded.shape[1:], strides, spans)]
+    taps = {}
+    for tap in np.ndindex(*size):
+        steps = zip(tap, dilations, sizes, strides)
+        taps[tap] = slice(None), *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in steps)
+    inside = (slice(before, before + n) for (before, _), n in zip(padding, x.shape[1:]))
+    return padded, taps, (slice(None), *inside)

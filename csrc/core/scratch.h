@@ -59,4 +59,19 @@ class Scratch {
   T* data_;
 };
 
+// Memory that a thread keeps from call to call, since fresh pages cost a fault each. What it holds
+// stays valid until more is asked for.
+class Workspace {
+ public:
+  template <class T>
+  T* at_least(Index count) {
+    const Index bytes = count * sizeof(T);
+    if (!memory_ || memory_->pitch() < bytes) memory_ = std::make_unique<Scratch<char>>(1, bytes);
+    return reinterpret_cast<T*>((*memory_)[0]);
+  }
+
+ private:
+  std::unique_ptr<Scratch<char>> memory_;
+};
+
 }  // namespace fusednorm

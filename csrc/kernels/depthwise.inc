@@ -209,28 +209,6 @@ class ConvolutionTask {
   Index column_ = -1, rows_ = 0;
 };
 
-// A task's channels, at some pixels of a tensor.
-struct Pixels {
-  Index at, step, count, channels, lead;
-
-  // Calls body(pixel, vector, cursor, coefficients), in the order of memory.
-  template <class R, class Body>
-  FUSEDNORM_INLINE void each(const R* table, Index pitch, const Body body) const {
-    const Pixels p = *this;
-    for (Index i = 0; p.channels < kLanes<R> && i < p.count; ++i) {
-      body(i, 0, Cursor{p.at + i * p.step, p.lead, p.channels},
-           ColumnCoefficients<R>{table, pitch});
-    }
-    for (Index i = 0; p.channels >= kLanes<R> && i < p.count; ++i) {
-      Index v = 0;
-      each_vector<R>(p.channels, [&](Index j, auto n) FUSEDNORM_INLINE {
-        body(i, v++, Cursor{p.at + i * p.step + j, p.lead, n},
-             ColumnCoefficients<R>{table + j, pitch});
-      });
-    }
-  }
-};
-
 // How far ahead to prefetch: whole rows, or in a single row, the next tile.
 inline Index rows_ahead(const Window& down, Index rows, Index length, Index tile, Index channels) {
   if (down.size == 1) return tile * channels;

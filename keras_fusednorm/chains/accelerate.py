@@ -14,10 +14,12 @@ from keras_fusednorm.errors import SlowEngineWarning
 Model = TypeVar("Model", bound=keras.Layer)
 
 
-def accelerate(model: Model, engine: str = "auto", enabled: bool = True) -> Model:
+def accelerate(
+    model: Model, engine: str = "auto", enabled: bool = True, winograd: bool = True
+) -> Model:
     """Makes a model faster in place, and changes nothing else about it.
 
-    Its layers, weights, config and compile state stay stock. Its norms, depthwise convolutions and
+    Its layers, weights, config and compile state stay stock. Its norms, convolutions, pooling and
     recurrent layers are computed by this package's kernels, each together with the layers around it
     where that is exact, inside custom layers too. `explain` tells what runs where. Nothing of this
     is saved, so call it again on a model that you load.
@@ -26,6 +28,7 @@ def accelerate(model: Model, engine: str = "auto", enabled: bool = True) -> Mode
         model: A Keras model, or a layer. It need not be built.
         engine: "auto", or the name of an engine.
         enabled: False undoes it.
+        winograd: False computes every convolution directly, which is slower and rounds less.
 
     Returns:
         The same model.
@@ -38,10 +41,10 @@ def accelerate(model: Model, engine: str = "auto", enabled: bool = True) -> Mode
     elif enabled:
         engines.select(engine, engines.Request("batch_norm", "float32"))  # Raises if it is missing.
         owner = vars(model).setdefault(marks.MARK, marks.Mark())
-        owner.own_engine = engine
-        hooks.install(model, {owner.token: engine})
+        owner.own_choices = marks.Choices(engine, bool(winograd))
+        hooks.install(model, {owner.token: owner.own_choices})
     elif owner := marks.mark_of(model):
-        owner.own_engine = None
+        owner.own_choices = None
         for part in list(hooks.parts(model)):
             marks.disown(part, owner)
     for _, layer in walk(model):

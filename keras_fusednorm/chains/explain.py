@@ -92,11 +92,14 @@ class _Explainer:
 
         self._layers = list(walk(model))
         mark = marks.mark_of(model)
-        self._accelerated = {id(model): mark and mark.engine}  # The engine's name, by layer.
+        self._accelerated = {
+            id(model): mark and mark.choices.engine
+        }  # The engine's name, by layer.
         for _, layer in self._layers:
             for child in internals.sublayers(layer):
                 mark = marks.mark_of(child)
-                inherited = mark and (mark.own_engine or self._accelerated[id(layer)])
+                own = mark and mark.own_choices and mark.own_choices.engine
+                inherited = own or (mark and self._accelerated[id(layer)])
                 self._accelerated[id(child)] = self._accelerated.get(id(child)) or inherited
                 if id(layer) in self._report.unrehearsed:
                     self._report.notes.setdefault(

@@ -18,7 +18,7 @@ from keras_fusednorm.errors import SlowEngineWarning
 _this_thread = threading.local()
 
 
-def install(model: keras.Layer, owners: dict[object, str]) -> None:
+def install(model: keras.Layer, owners: dict[object, marks.Choices]) -> None:
     for layer in parts(model):
         mark = marks.own(layer, owners)
         mark.children = internals.children_stamp(layer)
@@ -57,17 +57,19 @@ def _hook(layer: keras.Layer, name: str) -> Callable[..., Any]:
     def hook(*args: Any, **kwargs: Any) -> Any:
         stock = getattr(type(layer), name)
         outer = getattr(_this_thread, "scope", None)
-        engine = mark.own_engine or (outer.engine if outer else marks.engine_at_entry(layer, mark))
-        if engine is None or not mark.owners:
+        choices = mark.own_choices or (
+            outer.choices if outer else marks.choices_at_entry(layer, mark)
+        )
+        if choices is None or not mark.owners:
             return stock(layer, *args, **kwargs)
         refresh(layer)
-        scope = _this_thread.scope = outer or _open(layer, engine)
-        engine, scope.engine = scope.engine, engine
+        scope = _this_thread.scope = outer or _open(layer, choices)
+        choices, scope.choices = scope.choices, choices
         try:
             y = _dispatch(scope, layer, name, args, kwargs)
             return y if outer else scope.finished(y)
         finally:
-            _this_thread.scope, scope.engine = outer, engine
+            _this_thread.scope, scope.choices = outer, choices
             if not outer:
                 scope.close()
 
@@ -75,8 +77,8 @@ def _hook(layer: keras.Layer, name: str) -> Callable[..., Any]:
 
 
 @backend.untraced
-def _open(layer: keras.Layer, engine: str) -> Scope:
-    return Scope(layer, engine)
+def _open(layer: keras.Layer, choices: marks.Choices) -> Scope:
+    return Scope(layer, choices)
 
 
 @backend.untraced

@@ -16,6 +16,7 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.backend.notes import Shown
 from keras_fusednorm.chains import binding, report, rules
+from keras_fusednorm.chains.marks import Choices
 from keras_fusednorm.chains.pending import Pending, Value
 from keras_fusednorm.chains.rule import Call, Declined, Rule
 from keras_fusednorm.chains.walking import walk
@@ -32,8 +33,8 @@ class _Note(NamedTuple):
 class Scope:
     """One outermost call of an accelerated model, on one thread."""
 
-    def __init__(self, layer: keras.Layer, engine: str) -> None:
-        self.engine = engine
+    def __init__(self, layer: keras.Layer, choices: Choices) -> None:
+        self.choices = choices
         self.waiting: list[Value] = []  # A graph's values that hold a norm which has not run.
         self._model = layer
         self._found_batch_norm: bool | None = None
@@ -83,7 +84,7 @@ class Scope:
         def stock(tensors: Sequence[Tensor]) -> Any:
             return method(list(tensors) if len(tensors) > 1 else tensors[0])
 
-        call = Call(layer, inputs, options, training, self.engine, stock, self.finish_earlier)
+        call = Call(layer, inputs, options, training, self.choices, stock, self.finish_earlier)
         result = rule.attempt(call)
         if isinstance(result, Declined):
             self.finish_earlier(layer)
@@ -112,7 +113,7 @@ class Scope:
     def _call_of(self, function: Shown, operands: list[Any]) -> Call:
         inputs, _ = binding.split(function, "", operands, {})
         return Call(
-            function, inputs, {}, None, self.engine, lambda tensors: function.apply(*tensors)
+            function, inputs, {}, None, self.choices, lambda tensors: function.apply(*tensors)
         )
 
     @staticmethod

@@ -95,7 +95,9 @@ class Run:
             return self._by_keras(node)
 
         scope = self._scope
-        call = Call(operation, inputs, options, training, scope.engine, stock, scope.finish_earlier)
+        call = Call(
+            operation, inputs, options, training, scope.choices, stock, scope.finish_earlier
+        )
         is_cast = inputs and all(x.is_dense_float for x in inputs) and not call.is_in_own_dtype()
         return self._left(node, "it computes in another dtype") if is_cast else rule.attempt(call)
 

@@ -5,7 +5,7 @@ where the call came in through a part of one. Anywhere else it hands over to the
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -14,13 +14,20 @@ from keras_fusednorm import _keras_internals as internals
 MARK = "_accelerated"
 
 
+class Choices(NamedTuple):
+    """What `accelerate` was asked for."""
+
+    engine: str = "auto"
+    winograd: bool = True
+
+
 class Mark:
     """Keras neither tracks it nor saves it."""
 
     def __init__(self) -> None:
-        self.owners: dict[object, str] = {}  # The engine, by the `token` of each model it is in.
-        self.engine = "auto"  # The latest of those.
-        self.own_engine: str | None = None  # If this layer is one that was accelerated.
+        self.owners: dict[object, Choices] = {}  # By the `token` of each model that it is in.
+        self.choices = Choices()  # The latest of those.
+        self.own_choices: Choices | None = None  # If this layer is one that was accelerated.
         self.token = object()
         self.hooks: dict[str, Any] = {}
         self.children: tuple[int, ...] = ()  # The layers that it had when it was last looked at.
@@ -31,10 +38,10 @@ def mark_of(layer: Any) -> Mark | None:
     return vars(layer).get(MARK) if isinstance(layer, keras.Layer) else None
 
 
-def own(layer: keras.Layer, owners: dict[object, str]) -> Mark:
+def own(layer: keras.Layer, owners: dict[object, Choices]) -> Mark:
     mark = vars(layer).setdefault(MARK, Mark())
-    for token, engine in owners.items():
-        mark.owners[token] = mark.engine = engine
+    for token, choices in owners.items():
+        mark.owners[token] = mark.choices = choices
     return mark
 
 
@@ -43,7 +50,7 @@ def disown(layer: keras.Layer, owner: Mark) -> None:
     if mark := mark_of(layer):
         mark.owners.pop(owner.token, None)
         if mark.owners:
-            mark.engine = list(mark.owners.values())[-1]
+            mark.choices = list(mark.owners.values())[-1]
             return
         for name, hook in mark.hooks.items():
             if vars(layer).get(name) is hook:
@@ -62,10 +69,10 @@ def has_foreign_call(layer: keras.Layer, name: str = "call") -> bool:
     return vars(layer).get(name) is not (mark.hooks.get(name) if mark else None)
 
 
-def engine_at_entry(layer: keras.Layer, mark: Mark) -> str | None:
+def choices_at_entry(layer: keras.Layer, mark: Mark) -> Choices | None:
     entry = internals.outermost_layer()
     # A backward pass recomputes a layer outside any model, and has to find it as it was.
     if entry is None or internals.is_rematerialized(layer):
-        return mark.engine
+        return mark.choices
     at_entry = mark_of(entry)
-    return at_entry.engine if at_entry else None
+    return at_entry.choices if at_entry else None

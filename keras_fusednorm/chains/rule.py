@@ -10,6 +10,7 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor
 from keras_fusednorm.chains import report
+from keras_fusednorm.chains.marks import Choices
 from keras_fusednorm.chains.pending import Pending, Value
 from keras_fusednorm.engines.base import stand_in
 from keras_fusednorm.layers.common import HasEngine
@@ -36,7 +37,7 @@ class Call:
     inputs: list[Value]
     options: dict[str, Any]  # The other arguments that were given. Tensors are `Value`s.
     training: Any
-    engine_name: str
+    choices: Choices
     stock: Callable[[Sequence[Tensor]], Any]  # The operation's own code, on these inputs.
     # Runs what is pending of a layer's earlier calls, before this one reads or changes its state.
     finish_earlier: Callable[[keras.Layer], None] = lambda layer: None
@@ -57,7 +58,7 @@ class Call:
         self, op: str, *, trains: bool | None = None, derived: bool = True, splits: bool = True
     ) -> engines.Engine | None:
         """None where the layer's own code is all that there is, or just as good."""
-        name = engine_name(self.operation, self.engine_name)
+        name = engine_name(self.operation, self.choices.engine)
         if not engines.covers(name, op):
             return None
         trains = self.training is True if trains is None else trains

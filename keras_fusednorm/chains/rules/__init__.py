@@ -14,6 +14,7 @@ from keras_fusednorm.chains.rules import (
     merging,
     norms,
     padding,
+    pooling,
     recurrent,
     row_norms,
 )
@@ -27,8 +28,9 @@ _RULES: list[Rule] = [
     merging.Add(),
     padding.ZeroPadding(),
     convolutions.DepthwiseConvolution(),
+    convolutions.DenseConvolution(),
+    pooling.Pooling(),
     gates.Squeeze(),
-    gates.OnePixelConvolution(),
     gates.Excite(),
     recurrent.Recurrent(),
 ]

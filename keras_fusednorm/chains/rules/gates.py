@@ -1,13 +1,12 @@
 """The parts of a squeeze-and-excite block, where small layers make a tensor's scale of its mean."""
 
-import keras
 from keras import layers, ops
 
 from keras_fusednorm.chains import report
 from keras_fusednorm.chains.pending import Value
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
-from keras_fusednorm.ops import arguments, gate
+from keras_fusednorm.ops import gate
 
 
 class Squeeze(Rule):
@@ -27,30 +26,6 @@ class Squeeze(Rule):
         x, mean = gate.squeeze(engine, call.x.tensor())
         call.x.resolve(x)
         return ops.reshape(mean, (-1, *[1] * (rank - 2) * layer.keepdims, shape[-1]))
-
-
-class OnePixelConvolution(Rule):
-    """On one pixel, setting up a convolution costs the frameworks several times its arithmetic."""
-
-    layers = (layers.Conv1D, layers.Conv2D)
-
-    def covers(self, layer: keras.Layer) -> bool:
-        is_dense = set(layer.kernel_size) == {1} and layer.groups == 1
-        return is_dense and layer.built and layer.data_format == "channels_last"
-
-    def apply(self, call: Call) -> Result:
-        layer, shape = call.operation, call.x.shape
-        fits = _is_one_pixel(call.x) and len(shape) == layer.rank + 2 and _is_plain(call)
-        if (
-            not fits
-            or shape[-1] != layer.kernel.shape[-2]
-            or not call.engine("gate", derived=False)
-        ):
-            return Declined()
-        kernel = ops.reshape(arguments.as_tensor(layer.kernel, call.x.dtype), (-1, layer.filters))
-        y = ops.reshape(call.x.tensor(), (-1, kernel.shape[0])) @ kernel
-        y = y + arguments.as_tensor(layer.bias, call.x.dtype) if layer.use_bias else y
-        return layer.activation(ops.reshape(y, (-1, *shape[1:-1], layer.filters)))
 
 
 class Excite(Rule):

@@ -50,7 +50,7 @@ class BatchNorm(Rule):
         part = Part(layer, "batch norm", leads=True)
         report.ran([part], engine.name)
         report.note([part], "with a mask it runs by itself" * (mask is not None))
-        name = engine_name(layer, call.engine_name)
+        name = engine_name(layer, call.choices.engine)
         return calls.batch_norm(layer, name, call.x.tensor(), call.training, binding.finished(mask))
 
 
@@ -81,7 +81,7 @@ class GroupNorm(Rule):
         if isinstance(layer, HasEngine):
             return Declined()
         report.ran([Part(layer, "group norm", leads=True)], engine.name)
-        return calls.group_norm(layer, call.engine_name, call.x.tensor(), True)
+        return calls.group_norm(layer, call.choices.engine, call.x.tensor(), True)
 
 
 def _can_wait(call: Call) -> bool:

@@ -38,7 +38,7 @@ class RowNorm(Rule):
         if engine is None:
             return Declined()
         name, part, before = (
-            engine_name(layer, call.engine_name),
+            engine_name(layer, call.choices.engine),
             Part(layer, report.word_for(op), leads=True),
             x.unfinished,
         )

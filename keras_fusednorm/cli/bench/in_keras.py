@@ -36,7 +36,8 @@ def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
     if "path" in case.options:
         y, loss = keras.tree.map_structure(keras.ops.zeros_like, model(x)), "mse"
     else:
-        y = keras.ops.convert_to_tensor(np.arange(case.shape[0], dtype="int32") % 10)
+        *each, classes = model(x).shape
+        y = keras.ops.convert_to_tensor(np.resize(np.arange(classes, dtype="int32"), each))
         loss = "sparse_categorical_crossentropy"
     model.compile(keras.optimizers.SGD(1e-4), loss)
     return gradients.training(backend, model, x, y)
@@ -97,8 +98,8 @@ def _stock(keras: Any, case: Case, x: Any) -> Any:
 def _whole(keras: Any, contender: str, case: Case) -> Any:
     if "path" in case.options:
         return models.uncompiled(*(case.options[key] for key in ("path", "imports", "accept")))
-    if (name := case.options["name"]) == "transformer":
-        model = networks.transformer(case.shape[1:])
+    if (name := case.options["name"]) in networks.GRAPHS:
+        model = networks.GRAPHS[name](case.shape[1:])
     elif name == "inverted_residual":
         model = networks.inverted_residual(case.shape[1:], contender == "functional")
     else:

@@ -26,7 +26,9 @@ def _training(case: Case, x: torch.Tensor) -> Callable[[], Any]:
     model: Any = MODELS[case.options["name"]]()
     model.to(_DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    labels = torch.arange(len(x), device=_DEVICE) % 10
+    x = x.transpose(1, 2).contiguous() if x.dim() == 3 else x  # `Conv1d` has no channels last.
+    batch, classes, *pixels = model(x).shape
+    labels = torch.randint(classes, (batch, *pixels), device=_DEVICE)
 
     def work() -> None:
         optimizer.zero_grad()

@@ -21,6 +21,74 @@ def transformer(shape: Shape) -> keras.Model:
     return keras.Model(images, layers.Dense(10, "softmax")(x))
 
 
+def mnist(shape: Shape) -> keras.Model:
+    x = images = keras.Input(shape)
+    for width in (32, 64):
+        x = layers.MaxPooling2D()(layers.Conv2D(width, 3, activation="relu")(x))
+    return keras.Model(images, _head(layers.Dropout(0.5)(layers.Flatten()(x))))
+
+
+def cifar(shape: Shape) -> keras.Model:
+    x = images = keras.Input(shape)
+    for width in (32, 64, 128):
+        x = layers.Dropout(0.25)(layers.MaxPooling2D()(_unit(_unit(x, width), width)))
+    return keras.Model(images, _head(layers.Dense(128, "relu")(layers.Flatten()(x))))
+
+
+def resnet18(shape: Shape) -> keras.Model:
+    images = keras.Input(shape)
+    x = layers.MaxPooling2D(3, 2, "same")(_unit(images, 64, 7, 2))
+    for width in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = width // x.shape[-1]
+        shortcut = x if stride == 1 else _normalized(x, width, 1, stride)
+        x = layers.ReLU()(layers.Add()([shortcut, _normalized(_unit(x, width, 3, stride), width)]))
+    return keras.Model(images, _head(layers.GlobalAveragePooling2D()(x)))
+
+
+def unet(shape: Shape) -> keras.Model:
+    """It gives a class for each pixel."""
+    x = images = keras.Input(shape)
+    skips = []
+    for width in (16, 32, 64):
+        skips.append(_unit(_unit(x, width), width))
+        x = layers.MaxPooling2D()(skips[-1])
+    x = _unit(_unit(x, 128), 128)
+    for width in (64, 32, 16):
+        x = layers.Concatenate()([layers.Conv2DTranspose(width, 2, 2)(x), skips.pop()])
+        x = _unit(_unit(x, width), width)
+    return keras.Model(images, layers.Activation("softmax")(layers.Conv2D(2, 1)(x)))
+
+
+def signal(shape: Shape) -> keras.Model:
+    x = sequences = keras.Input(shape)
+    for _ in range(3):
+        x = _unit(x, 64)
+    return keras.Model(sequences, _head(layers.GlobalAveragePooling1D()(x)))
+
+
+def _normalized(x: Any, width: int, size: int = 3, stride: int = 1) -> Any:
+    kind = layers.Conv2D if len(x.shape) == 4 else layers.Conv1D
+    return layers.BatchNormalization()(kind(width, size, stride, "same", use_bias=False)(x))
+
+
+def _unit(x: Any, width: int, size: int = 3, stride: int = 1) -> Any:
+    return layers.ReLU()(_normalized(x, width, size, stride))
+
+
+def _head(x: Any) -> Any:
+    return layers.Dense(10, "softmax")(x)
+
+
+GRAPHS = {
+    "transformer": transformer,
+    "MNIST": mnist,
+    "CIFAR": cifar,
+    "ResNet18": resnet18,
+    "U-Net": unet,
+    "signal": signal,
+}
+
+
 def inverted_residual(shape: Shape, functional: bool) -> keras.Model:
     """A subclassed model of custom layers, or the same layers as one flat graph."""
     model = InvertedResidualNetwork()

@@ -131,7 +131,69 @@ def _inverted_residual() -> nn.Module:
     return nn.Sequential(*stem, *(block() for _ in range(4)), *_head(16))
 
 
+def _units(inputs: int, width: int) -> nn.Module:
+    return nn.Sequential(
+        _conv_norm(inputs, width, 3), nn.ReLU(True), _conv_norm(width, width, 3), nn.ReLU(True)
+    )
+
+
+def _mnist() -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(1, 32, 3), nn.ReLU(True), nn.MaxPool2d(2),
+        nn.Conv2d(32, 64, 3), nn.ReLU(True), nn.MaxPool2d(2),
+        nn.Flatten(), nn.Dropout(0.5), nn.Linear(1600, _CLASSES),
+    )  # fmt: skip
+
+
+def _cifar() -> nn.Module:
+    layers = []
+    for inputs, width in ((3, 32), (32, 64), (64, 128)):
+        layers += [_units(inputs, width), nn.MaxPool2d(2), nn.Dropout(0.25)]
+    head = [nn.Flatten(), nn.Linear(2048, 128), nn.ReLU(True), nn.Linear(128, _CLASSES)]
+    return nn.Sequential(*layers, *head)
+
+
+def _resnet18() -> nn.Module:
+    layers, inputs = [_conv_norm(3, 64, 7, 2), nn.ReLU(True), nn.MaxPool2d(3, 2, 1)], 64
+    for width in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = width // inputs
+        block = Residual(
+            _conv_norm(inputs, width, 3, stride), nn.ReLU(True), _conv_norm(width, width, 3),
+            shortcut=None if stride == 1 else _conv_norm(inputs, width, 1, stride),
+        )  # fmt: skip
+        layers, inputs = [*layers, block, nn.ReLU(True)], width
+    return nn.Sequential(*layers, *_head(inputs))
+
+
+class _Level(nn.Module):
+    """One level of a U-Net, with all those below it."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        lower = _Level(width, 2 * width) if width < 64 else _units(width, 2 * width)
+        self.down, self.up = _units(inputs, width), _units(2 * width, width)
+        widen = nn.ConvTranspose2d(2 * width, width, 2, 2)
+        self.below = nn.Sequential(nn.MaxPool2d(2), lower, widen)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        x = self.down(x)
+        return self.up(torch.cat([self.below(x), x], 1))
+
+
+def _signal() -> nn.Module:
+    layers = []
+    for inputs in (1, 64, 64):
+        convolution = nn.Conv1d(inputs, 64, 3, padding=1, bias=False)
+        layers += [convolution, nn.BatchNorm1d(64), nn.ReLU(True)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, _CLASSES))
+
+
 MODELS: dict[str, Callable[[], nn.Module]] = {
+    "MNIST": _mnist,
+    "CIFAR": _cifar,
+    "ResNet18": _resnet18,
+    "U-Net": lambda: nn.Sequential(_Level(3, 16), nn.Conv2d(16, 2, 1)),
+    "signal": _signal,
     "MobileNetV2": _mobilenet_v2,
     "EfficientNetB0": _efficientnet_b0,
     "ResNet50": _resnet50,

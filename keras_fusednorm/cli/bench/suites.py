@@ -71,6 +71,10 @@ _AWKWARD = [
 ]  # fmt: skip
 _SEQUENCES = [(32, 100, 64, 128), (64, 50, 256, 256), (1, 200, 32, 64)]
 _AWKWARD_SEQUENCES = [(7, 33, 19, 37), (128, 20, 8, 16), (4, 30, 512, 512), (3, 40, 100, 600)]
+_EVERYDAY = {
+    "MNIST": (128, 28, 28, 1), "CIFAR": (64, 32, 32, 3), "ResNet18": (32, 96, 96, 3),
+    "ResNet50": (32, 96, 96, 3), "U-Net": (4, 128, 128, 3), "signal": (32, 500, 1),
+}  # fmt: skip
 _NORM_PEERS = ("stock", "stock-jit", "keras2", "pytorch", "fused-xla")
 
 SUITES = {
@@ -104,6 +108,12 @@ SUITES = {
         )
         for kind in RECURRENT
     },
+    "everyday": Suite(
+        "whole training step, everyday networks",
+        ("stock", "pytorch"),
+        [Case("model", shape, {"name": name}) for name, shape in _EVERYDAY.items()],
+        memory=True,
+    ),
     "mobile": Suite(
         "whole training step, mobile networks",
         ("stock", "pytorch"),
@@ -113,7 +123,7 @@ SUITES = {
     "models": Suite(
         "whole training step",
         ("stock", "pytorch", "fuse", "no-norm"),
-        _models("ResNet50", "transformer"),
+        _models("transformer"),
         memory=True,
     ),
     "subclassed": Suite(

@@ -1,19 +1,15 @@
 """Depthwise convolution on tensors."""
 
-import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import keras
-from keras import ops
 
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.depthwise.op import Depthwise
-from keras_fusednorm.ops.depthwise.settings import Window
-
-Padding = Sequence[Sequence[int]]
+from keras_fusednorm.ops.windows import Padding, as_images, like_input, windows
 
 
 @backend.untraced
@@ -62,33 +58,6 @@ def depthwise_conv(
     return like_input(engines.run(engine, chain, inputs, training)["y"], len(x.shape), data_format)
 
 
-def windows(rank: int, strides: Any, dilations: Any, padding: Padding | None) -> list[Window]:
-    """Those of the rows and the columns. A sequence is an image of one row."""
-
-    def each(name: str, value: Any, count: int, lowest: int) -> list[int]:
-        values = list(value) if isinstance(value, list | tuple) else [value] * count
-        if len(values) != count or not all(
-            isinstance(v, numbers.Integral) and int(v) >= lowest for v in values
-        ):
-            raise ValueError(
-                f"`{name}` must be {count} integers of at least {lowest}. Received: {value!r}."
-            )
-        return [int(v) for v in values]
-
-    padding = [(0, 0)] * rank if padding is None else padding
-    if len(padding) != rank:
-        raise ValueError(
-            f"`padding` must have a pair for each of {rank} axes. Received: {padding!r}."
-        )
-    steps = zip(
-        each("strides", strides, rank, 1), each("dilation_rate", dilations, rank, 1), padding
-    )
-    found = [
-        Window(stride, dilation, *each("padding", pair, 2, 0)) for stride, dilation, pair in steps
-    ]
-    return found if rank == 2 else [Window(found[0].stride), *found]
-
-
 def operands(chain: Depthwise, images: Tensor, kernel: Any, bias: Any, rank: int) -> Tensors:
     dtype, channels = arguments.at_least_float32(arguments.dtype_of(images)), images.shape[3]
     kernel = arguments.as_tensor(kernel, dtype)
@@ -107,13 +76,3 @@ def operands(chain: Depthwise, images: Tensor, kernel: Any, bias: Any, rank: int
         inputs["bias"] = arguments.as_tensor(bias, dtype)
         arguments.check_shape("bias", inputs["bias"].shape, shape[3:], "one per output channel")
     return inputs
-
-
-def as_images(x: Tensor, data_format: str) -> Tensor:
-    x = ops.moveaxis(x, 1, -1) if data_format == "channels_first" else x
-    return x if len(x.shape) == 4 else ops.expand_dims(x, 1)
-
-
-def like_input(images: Tensor, rank: int, data_format: str) -> Tensor:
-    y = images if rank == 4 else ops.squeeze(images, 1)
-    return ops.moveaxis(y, -1, 1) if data_format == "channels_first" else y

@@ -1,41 +1,14 @@
-"""The op: a depthwise convolution, with a batch norm and an activation on either side of it.
-
-Its inputs are `x` of shape (images, rows, columns, channels), `kernel`, and perhaps `bias`. The
-norm before it has its inputs and results under the prefix `in_`, and the one after under `out_`.
-"""
+"""The op: a depthwise convolution, with a batch norm and an activation on either side of it."""
 
 import dataclasses
 
-from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.depthwise import formulas, kernel
-from keras_fusednorm.ops.depthwise.settings import MOMENTS, DepthwiseSettings
-from keras_fusednorm.ops.norm.op import Norm
+from keras_fusednorm.ops.windows.settings import Shape, Windowed
 
 
 @dataclasses.dataclass(frozen=True)
-class Depthwise(DepthwiseSettings):
-    kernel, formulas, name, derived = kernel, formulas, "depthwise_conv", False
-    overwritten = tuple(p + n for p in ("in_", "out_") for n in Norm.overwritten)
+class Depthwise(Windowed):
+    kernel, formulas, name = kernel, formulas, "depthwise_conv"
 
-    @property
-    def constants(self) -> Names:
-        stages = (self.before, self.after)
-        return tuple(s.prefix + name for s in stages if s.norm for name in s.norm.constants)
-
-    @property
-    def reports(self) -> Names:
-        moving = [s for s in (self.before, self.after) if s.norm and s.norm.momentum is not None]
-        names = tuple(s.prefix + name for s in moving for name in ("next_mean", "next_variance"))
-        return names + MOMENTS * self.measures
-
-    @property
-    def splits(self) -> bool:
-        return not (self.before.measured or self.after.measured or self.measures)
-
-    def batch_axis(self, name: str) -> int | None:
-        return 0 if name in ("x", "y", "dx", "dy", "convolved") else None
-
-    @property
-    def saves(self) -> Names:
-        statistics = tuple(f"{s.prefix}statistics" for s in (self.before, self.after) if s.norm)
-        return (*statistics, "convolved") if self.after.exists else statistics
+    def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
+        return shape[0], *self.output_sizes(shape, kernel), kernel[2] * kernel[3]

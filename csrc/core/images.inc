@@ -1,0 +1,297 @@
+// Images, channels last, as a kernel reads and writes them: through a stage, some pixels at a time.
+
+struct Channels {
+  Index first, count;
+};
+
+// Some channels, at some pixels of a tensor.
+struct Pixels {
+  Index at, step, count, channels, lead;
+
+  // Calls body(pixel, vector, cursor, coefficients), in the order of memory.
+  template <class R, class Body>
+  FUSEDNORM_INLINE void each(const R* table, Index pitch, const Body body) const {
+    const Pixels p = *this;
+    for (Index i = 0; p.channels < kLanes<R> && i < p.count; ++i) {
+      body(i, 0, Cursor{p.at + i * p.step, p.lead, p.channels},
+           ColumnCoefficients<R>{table, pitch});
+    }
+    for (Index i = 0; p.channels >= kLanes<R> && i < p.count; ++i) {
+      Index v = 0;
+      each_vector<R>(p.channels, [&](Index j, auto n) FUSEDNORM_INLINE {
+        body(i, v++, Cursor{p.at + i * p.step + j, p.lead, n},
+             ColumnCoefficients<R>{table + j, pitch});
+      });
+    }
+  }
+};
+
+struct ImageShape {
+  Index images, rows, columns, channels;
+
+  Index pixels() const { return images * rows * columns; }
+  Shape whole() const { return {images, rows, columns, channels}; }
+};
+
+// `count` pixels of one row, `step` apart.
+struct Run {
+  Index image, row, column, step, count;
+
+  Pixels in(const ImageShape& shape, Channels channels) const {
+    const Index pixel = (image * shape.rows + row) * shape.columns + column;
+    const Index stride = step * shape.channels;
+    const Index lead = ceil_div(1024, channels.count) * stride;
+    return {pixel * shape.channels + channels.first, stride, count, channels.count, lead};
+  }
+
+  // Which of its pixels lie inside the image.
+  std::pair<Index, Index> inside(const ImageShape& shape) const {
+    if (row < 0 || row >= shape.rows || column >= shape.columns) return {0, 0};
+    const Index begin = column >= 0 ? 0 : std::min(ceil_div(-column, step), count);
+    const bool ends_inside = column + (count - 1) * step < shape.columns;
+    return {begin, ends_inside ? count : ceil_div(shape.columns - column, step)};
+  }
+
+  Run part(Index begin, Index end) const {
+    return {image, row, column + begin * step, step, end - begin};
+  }
+};
+
+template <class R>
+class Source {
+ public:
+  Source(const R* data, const ImageShape& shape, const Stage* stage = nullptr)
+      : shape(shape),
+        data_(data),
+        stage_(stage && stage->exists() ? stage : nullptr),
+        table_(stage_ ? stage_->table<R>() : Scratch<R>(kCoefficients, shape.channels)) {}
+
+  // Puts pixel i at to + i * pitch, in whole vectors. A pixel outside the image is zero, whatever
+  // the stage is.
+  __attribute__((noinline)) void read(const Run& run, Channels channels, R* to, Index pitch) const {
+    const auto [begin, end] = run.inside(shape);
+    clear(to, begin, channels.count, pitch);
+    clear(to + end * pitch, run.count - end, channels.count, pitch);
+    if (begin >= end) return;
+    const Pixels pixels = run.part(begin, end).in(shape, channels);
+    const R *from = data_, *table = table_[0] + channels.first;
+    to += begin * pitch;
+    if (!stage_) {
+      return pixels.each(table, 0, [=](Index i, Index v, auto cursor, auto) FUSEDNORM_INLINE {
+        store(to + i * pitch + v * kLanes<R>, cursor.read(from));
+      });
+    }
+    with_activation<R>(stage_->activation, [&](auto activation) FUSEDNORM_INLINE {
+      pixels.each(table, table_.pitch(), [=](Index i, Index v, auto at, auto k) FUSEDNORM_INLINE {
+        store(to + i * pitch + v * kLanes<R>, through_stage(at.read(from), activation, k));
+      });
+    });
+  }
+
+  const ImageShape shape;
+
+ private:
+  FUSEDNORM_INLINE static void clear(R* to, Index count, Index channels, Index pitch) {
+    for (Index j = 0; count > 0 && j < channels; j += kLanes<R>) {
+      for (Index i = 0; i < count; ++i) store(to + i * pitch + j, Vec<R>{});
+    }
+  }
+
+  const R* const data_;
+  const Stage* const stage_;
+  const Scratch<R> table_;
+};
+
+// Two sums for each channel, over what one task has written. The rows are those of `Moments::Sum`.
+template <class R>
+struct Tally {
+  explicit Tally(Channels channels)
+      : channels(channels),
+        recent(Moments::kSums, channels.count + kMaxLanes),
+        totals(Moments::kSums, channels.count + kMaxLanes) {}
+
+  // Before the sums in R grow long enough to drift.
+  void flush() {
+    for (Index sum : {0, 1}) {
+      accumulate(recent[sum], channels.count, totals[sum]);
+      std::fill_n(recent[sum], recent.pitch(), 0);
+    }
+    std::copy_n(recent[Moments::kGuess], channels.count, totals[Moments::kGuess]);
+  }
+
+  const Channels channels;
+  const Scratch<R> recent;
+  const Scratch<double> totals;
+  Index pixels = 0;
+  Index guessed = 0;  // How many of the channels have a guess.
+};
+
+template <class R>
+class Sink {
+ public:
+  explicit Sink(const ImageShape& shape) : shape(shape) {}
+  virtual ~Sink() {}
+
+  // Takes pixel i from from + i * pitch. All of the run must lie inside the image.
+  virtual void write(const Run& run, Channels channels, const R* from, Index pitch,
+                     Tally<R>& tally) const = 0;
+
+  // Calls task(index, tally) for each index, with a tally for the channels that it names.
+  template <class ChannelsOf, class Task>
+  void fill(Index tasks, int threads, const ChannelsOf& channels_of, const Task& task) {
+    std::vector<std::unique_ptr<Tally<R>>> tallies(tasks);
+    parallel_for(tasks, threads, Order::kForward, [&](Index index) {
+      tallies[index].reset(new Tally<R>(channels_of(index)));
+      task(index, *tallies[index]);
+    });
+    for (const auto& tally : tallies) collect(*tally);
+  }
+
+  const ImageShape shape;
+
+ private:
+  virtual void collect(const Tally<R>& tally) = 0;
+};
+
+// A forward pass writes its result plus a bias to `plain`, and that after a stage to `staged`.
+// Either may be null.
+template <class R>
+class ResultSink final : public Sink<R> {
+ public:
+  ResultSink(const ImageShape& shape, const Array& bias, R* plain, bool measures = false,
+             const Stage* stage = nullptr, R* staged = nullptr)
+      : Sink<R>(shape),
+        moments(measures ? shape.channels : 0),
+        bias_(channel_values<R>(bias, shape.channels, 0)),
+        table_(stage ? stage->table<R>() : Scratch<R>(kCoefficients, shape.channels)),
+        stage_(stage),
+        plain_(plain),
+        staged_(staged),
+        measures_(measures) {}
+
+  void write(const Run& run, Channels channels, const R* from, Index pitch,
+             Tally<R>& tally) const override {
+    const Pixels pixels = run.in(this->shape, channels);
+    const R *bias = bias_[0] + channels.first, *table = table_[0] + channels.first;
+    const auto value = [=](Index i, Index v, auto cursor) FUSEDNORM_INLINE {
+      return load(from + i * pitch + v * kLanes<R>) + load(bias + v * kLanes<R>, cursor.lanes);
+    };
+    if (R* to = plain_) {
+      pixels.each(table, 0, [=](Index i, Index v, auto cursor, auto) FUSEDNORM_INLINE {
+        cursor.write(to, value(i, v, cursor));
+      });
+    }
+    if (R* to = staged_) {
+      with_activation<R>(stage_->activation, [&](auto activation) FUSEDNORM_INLINE {
+        pixels.each(table, table_.pitch(), [=](Index i, Index v, auto at, auto k) FUSEDNORM_INLINE {
+          at.write(to, through_stage(value(i, v, at), activation, k));
+        });
+      });
+    }
+    if (measures_) measure(run.count, channels, from, pitch, tally);
+  }
+
+  Moments moments;
+
+ private:
+  // The guess is the mean of the task's first run. Every run then counts once for each channel.
+  void measure(Index count, Channels channels, const R* from, Index pitch, Tally<R>& tally) const {
+    const Index start = channels.first - tally.channels.first;
+    if (start == 0) tally.pixels += count;
+    R *first = tally.recent[Moments::kDeviations] + start;
+    R *second = tally.recent[Moments::kSquares] + start;
+    R* guesses = tally.recent[Moments::kGuess] + start;
+    const bool guessing = tally.guessed < start + channels.count;
+    if (guessing) tally.guessed = start + channels.count;
+    each_vector<R>(channels.count, [&](Index j, auto n) FUSEDNORM_INLINE {
+      const Vec<R> bias = load(bias_[0] + channels.first + j, n);
+      if (guessing) {
+        Vec<R> sum{};
+        for (Index i = 0; i < count; ++i) sum += load(from + i * pitch + j) - load(from + j);
+        store(guesses + j, load(from + j) + sum / static_cast<R>(count) + bias, n);
+      }
+      const Vec<R> guess = load(guesses + j);
+      Vec<R> deviations{}, squares{};
+      for (Index i = 0; i < count; ++i) {
+        const Vec<R> d = load(from + i * pitch + j) + bias - guess;
+        deviations += d;
+        squares += d * d;
+      }
+      store(first + j, load(first + j) + deviations, n);
+      store(second + j, load(second + j) + squares, n);
+    });
+  }
+
+  void collect(const Tally<R>& tally) override {
+    for (Index c = 0; measures_ && tally.pixels > 0 && c < tally.channels.count; ++c) {
+      moments.add(tally.channels.first + c, tally.totals[0] + c, tally.totals.pitch(), tally.pixels);
+    }
+  }
+
+  const Scratch<R> bias_, table_;
+  const Stage* const stage_;
+  R *const plain_, *const staged_;
+  const bool measures_;
+};
+
+// A backward pass takes the gradient at its input on through the stage before, to x.
+template <class R>
+class GradientSink final : public Sink<R> {
+ public:
+  GradientSink(const ImageShape& shape, const Stage& stage, bool measured, const R* x, R* dx)
+      : Sink<R>(shape),
+        stage_(stage),
+        table_(stage.table<R>()),
+        measured_(measured),
+        x_(x),
+        dx_(dx),
+        dgamma_(shape.channels),
+        dbeta_(shape.channels) {}
+
+  void write(const Run& run, Channels channels, const R* from, Index pitch,
+             Tally<R>& tally) const override {
+    const Pixels pixels = run.in(this->shape, channels);
+    const R *table = table_[0] + channels.first, *x = x_;
+    R* dx = dx_;
+    if (!stage_.exists()) {
+      return pixels.each(table, 0, [=](Index i, Index v, auto cursor, auto) FUSEDNORM_INLINE {
+        cursor.write(dx, load(from + i * pitch + v * kLanes<R>));
+      });
+    }
+    const Index start = channels.first - tally.channels.first;
+    R *first = tally.recent[0] + start, *second = tally.recent[1] + start;
+    const bool scaled = !measured_;
+    with_activation<R>(stage_.activation, [&](auto activation) FUSEDNORM_INLINE {
+      pixels.each(table, table_.pitch(), [=](Index i, Index v, auto at, auto k) FUSEDNORM_INLINE {
+        const Index j = v * kLanes<R>;
+        const Vec<R> centered = at.read(x) - k[kCenter];
+        const Vec<R> g = activation.gate(load(from + i * pitch + j), normalized(centered, k));
+        at.write(dx, scaled ? g * k[kScale] : g);
+        store(first + j, load(first + j) + keep_first(g, at.lanes));
+        store(second + j, load(second + j) + keep_first(g * centered, at.lanes));
+      });
+    });
+  }
+
+  // Completes dx, and writes the outputs `in_dgamma` and `in_dbeta`.
+  void finish(Call& call, DType real) {
+    if (const Index pixels = this->shape.pixels()) {
+      stage_.finish_backward(dgamma_, dbeta_, measured_, x_, dx_, pixels, call.threads());
+    }
+    call.output("in_dgamma", real, {this->shape.channels}).write(dgamma_);
+    call.output("in_dbeta", real, {this->shape.channels}).write(dbeta_);
+  }
+
+ private:
+  void collect(const Tally<R>& tally) override {
+    accumulate(tally.totals[0], tally.channels.count, &dbeta_[tally.channels.first]);
+    accumulate(tally.totals[1], tally.channels.count, &dgamma_[tally.channels.first]);
+  }
+
+  const Stage& stage_;
+  const Scratch<R> table_;
+  const bool measured_;
+  const R* const x_;
+  R* const dx_;
+  std::vector<double> dgamma_, dbeta_;
+};

@@ -1,0 +1,160 @@
+// Dense convolution and its transpose, channels last, with a stage on either side.
+//
+// A transposed convolution is the gradient of an ordinary one from its output to its input. So both
+// are told here by the *wide* image that the window moves over, and the *narrow* one that it gives.
+
+#include "kernels/conv/method.inc"
+#include "kernels/conv/winograd.inc"
+#include "kernels/conv/products.inc"
+
+class Conv {
+ public:
+  explicit Conv(Call& call)
+      : x(call.input("x")),
+        kernel(checked_kernel(call, x)),
+        is_transposed(call.flag("transposed")),
+        groups_(call.integer("groups", 1, 1 << 24)),
+        down_(window(call, "row", x.shape[1], kernel.shape[0])),
+        across_(window(call, "column", x.shape[2], kernel.shape[1])),
+        allows_winograd_(call.flag("winograd")),
+        threads_(call.threads()) {
+    wide_ = {x.shape[0], down_.size, across_.size, kernel.shape[2] * groups_};
+    narrow_ = {x.shape[0], down_.outputs, across_.outputs, kernel.shape[3]};
+    require(narrow_.channels % groups_ == 0 && input().whole() == x.shape,
+            "The channels of `x` and of `kernel` do not fit each other, or `groups`.");
+    output_shape = output().whole();
+    // Where each pixel stands by itself, all of them are one long row.
+    const auto is_pointwise = [](const Window& w) {
+      return w.taps == 1 && w.stride == 1 && w.outputs == w.size;
+    };
+    if (is_pointwise(down_) && is_pointwise(across_) && wide_.pixels() > 0) {
+      across_.size = across_.outputs = wide_.columns = narrow_.columns = wide_.pixels();
+      down_.size = down_.outputs = wide_.rows = narrow_.rows = wide_.images = narrow_.images = 1;
+    }
+  }
+
+  const ImageShape& input() const { return is_transposed ? narrow_ : wide_; }
+  const ImageShape& output() const { return is_transposed ? wide_ : narrow_; }
+
+  // From the input to the output, or `backward`.
+  template <class R>
+  void run(const Source<R>& source, Sink<R>& sink, bool backward) const {
+    const auto run_one = [&](const Correlation& c) {
+      correlate(*choose_method<R>(c, allows_winograd_), source, kernel.as<const R>(), sink, threads_);
+    };
+    if (backward == is_transposed) return run_one(narrowing());
+    for (Index row = 0; row < std::min(down_.stride, down_.size); ++row) {
+      for (Index column = 0; column < std::min(across_.stride, across_.size); ++column) {
+        run_one(widening(row, column));
+      }
+    }
+  }
+
+  template <class R>
+  void run_kernel_gradient(const Source<R>& x, const Source<R>& dy, R* dkernel) const {
+    const Correlation c = narrowing();
+    kernel_gradient(*choose_method<R>(c, allows_winograd_), is_transposed ? dy : x,
+                    is_transposed ? x : dy, dkernel, kernel.size(), threads_);
+  }
+
+  const Array x, kernel;
+  const bool is_transposed;
+  Shape output_shape;
+
+ private:
+  static Array checked_kernel(Call& call, const Array& x) {
+    const Array kernel = call.input("kernel");
+    require(x.shape.size() == 4 && kernel.shape.size() == 4 && kernel.size() > 0,
+            "`x` and `kernel` must have rank 4, and `kernel` must not be empty.");
+    require(x.dtype == x.real(), "`x` must be float32 or float64.");
+    return call.input("kernel", x.dtype, kernel.shape);
+  }
+
+  Window window(const Call& call, const std::string& axis, Index size, Index taps) const {
+    if (!is_transposed) return Window(call, axis, size, taps);
+    require(size < 1 << 24 && taps < 1 << 24, "A size is out of range.");
+    const Index stride = call.integer(axis + "_stride", 1, 1 << 16);
+    const Index span = (taps - 1) * call.integer(axis + "_dilation", 1, 1 << 16) + 1;
+    const Index overhang = call.flag("same") ? 0 : std::max<Index>(span - stride, 0);
+    return Window(call, axis, size * stride + overhang, taps);
+  }
+
+  Correlation narrowing() const {
+    const Index sources = kernel.shape[2], filters = kernel.shape[3], targets = filters / groups_;
+    const Index column_pitch = sources * filters;
+    return {wide_.images, Axis::forward(down_), Axis::forward(across_), groups_, sources, targets,
+            kernel.shape[1] * column_pitch, column_pitch, targets, filters, 1};
+  }
+
+  Correlation widening(Index row_phase, Index column_phase) const {
+    Correlation c = narrowing();
+    c.down = Axis::backward(down_, row_phase);
+    c.across = Axis::backward(across_, column_phase);
+    std::swap(c.sources, c.targets);
+    std::swap(c.source_pitch, c.target_pitch);
+    return c;
+  }
+
+  const Index groups_;
+  Window down_, across_;
+  const bool allows_winograd_;
+  const int threads_;
+  ImageShape wide_, narrow_;
+};
+
+// `convolved` is the convolution plus the bias, and `y` is that after the `out_` stage.
+// `mean`, `offset` and `variance` are measured on `convolved`.
+inline void conv_forward(Call& call) {
+  const Conv p(call);
+  const DType real = p.x.dtype;
+  const Index filters = p.output().channels;
+  const Stage in(call, "in_", real, p.input().channels), out(call, "out_", real, filters);
+  const Array bias = call.optional("bias", real, {filters});
+  const Array convolved = call.output("convolved", real, p.output_shape);
+  const Array y = call.output("y", real, p.output_shape);
+  const bool measures = call.wants("mean");
+  require(convolved || (y && !measures), "Ask for `convolved`, or for `y` alone.");
+  with_real(real, [&](auto r) {
+    using R = decltype(r);
+    ResultSink<R> sink(p.output(), bias, convolved.as<R>(), measures, &out, y.as<R>());
+    p.run(Source<R>(p.x.as<R>(), p.input(), &in), sink, false);
+    if (measures) sink.moments.template write<R>(call, convolved);
+  });
+}
+
+// In both gradients, `dy` is that of `convolved`.
+inline void conv_input_gradient(Call& call) {
+  const Conv p(call);
+  const DType real = p.x.dtype;
+  const Stage in(call, "in_", real, p.input().channels);
+  const Array dy = call.input("dy", real, p.output_shape);
+  const bool measured = call.flag("in_measured");
+  require(call.wants("dx") && (in.normalizes || !measured), "`dx` is needed.");
+  const Array dx = call.output("dx", real, p.x.shape);
+  with_real(real, [&](auto r) {
+    using R = decltype(r);
+    GradientSink<R> sink(p.input(), in, measured, p.x.as<R>(), dx.as<R>());
+    p.run(Source<R>(dy.as<R>(), p.output()), sink, true);
+    sink.finish(call, real);
+  });
+}
+
+inline void conv_kernel_gradient(Call& call) {
+  const Conv p(call);
+  const DType real = p.x.dtype;
+  const Stage in(call, "in_", real, p.input().channels);
+  const Array dy = call.input("dy", real, p.output_shape);
+  require(call.wants("dkernel"), "`dkernel` is needed.");
+  const Array dkernel = call.output("dkernel", real, p.kernel.shape);
+  with_real(real, [&](auto r) {
+    using R = decltype(r);
+    p.run_kernel_gradient(Source<R>(p.x.as<R>(), p.input(), &in), Source<R>(dy.as<R>(), p.output()),
+                          dkernel.as<R>());
+  });
+}
+
+constexpr Kernel kKernels[] = {
+    {"conv_forward", conv_forward},
+    {"conv_input_gradient", conv_input_gradient},
+    {"conv_kernel_gradient", conv_kernel_gradient},
+};

@@ -1,0 +1,199 @@
+// What the direct method and Winograd's have in common.
+//
+// Every pass of a convolution, but for its kernel's gradient, is one or more *correlations*: each
+// pixel of a target is a sum over some taps, of a pixel of a source times that tap's matrix.
+// A method turns a block of *positions* in the target into a few matrix products, one for each of
+// its *points*. The operands are made in the cache, and never for a whole tensor.
+
+struct Tap {
+  Index offset;  // In the source.
+  Index index;   // In the kernel.
+};
+
+// Position i is pixel start + i * step of the target. It reads pixels i * stride + offset.
+struct Axis {
+  Index count, start, step, stride;
+  std::vector<Tap> taps;  // By rising offset.
+
+  Index size() const { return taps.size(); }
+
+  static Axis forward(const Window& window) {
+    Axis axis{window.outputs, 0, 1, window.stride, {}};
+    for (Index k = 0; k < window.taps; ++k) {
+      axis.taps.push_back({k * window.dilation - window.before, k});
+    }
+    return axis;
+  }
+
+  // From outputs to inputs. Inputs that lie a stride apart share their taps, and may have none.
+  static Axis backward(const Window& window, Index phase) {
+    Axis axis{ceil_div(window.size - phase, window.stride), phase, window.stride, 1, {}};
+    for (Index k = window.taps - 1; k >= 0; --k) {
+      const Index distance = phase + window.before - k * window.dilation;
+      if (distance % window.stride == 0) axis.taps.push_back({distance / window.stride, k});
+    }
+    return axis;
+  }
+};
+
+struct Correlation {
+  Index images;
+  Axis down, across;
+  Index groups, sources, targets;  // The last two count the channels of one group.
+  // In the kernel: the distance between its rows, its columns, its groups, and the channels.
+  Index row_pitch, column_pitch, group_pitch, source_pitch, target_pitch;
+
+  Index taps() const { return down.size() * across.size(); }
+
+  // Where a tap's weight for the first channels of a group is. Taps are counted row by row.
+  Index weight(Index tap, Index group) const {
+    const Tap &row = down.taps[tap / across.size()], &column = across.taps[tap % across.size()];
+    return row.index * row_pitch + column.index * column_pitch + group * group_pitch;
+  }
+};
+
+// A matrix for each point.
+template <class R>
+struct Stack {
+  R* data;
+  Index point_pitch, row_pitch;
+
+  // Matrices an odd number of cache lines apart do not evict each other.
+  static Stack of(Index rows, Index row_pitch) {
+    return {nullptr, round_up(rows * row_pitch, kMaxLanes) | kMaxLanes, row_pitch};
+  }
+
+  FUSEDNORM_INLINE R* at(Index point, Index row) const {
+    return data + point * point_pitch + row * row_pitch;
+  }
+};
+
+// The weights between some channels of a group's source and some of its target.
+struct Piece {
+  Index group;
+  Channels sources, targets;  // Counted within the group.
+};
+
+template <class R>
+class Method {
+ public:
+  Method(const Correlation& problem, Index points, Index rows, Index columns)
+      : problem(problem), points(points), rows_(rows), columns_(columns) {}
+  virtual ~Method() {}
+
+  Index positions() const { return problem.images * rows_ * columns_; }
+
+  // How many values a position has at each point, for this many channels of the source.
+  virtual Index depth(Index channels) const = 0;
+
+  // The left operands: a row for each position.
+  virtual void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to) const = 0;
+  // The right operands, as panels.
+  virtual void pack(const R* kernel, const Piece& piece, Stack<R> to) const = 0;
+  // Makes pixels of the products.
+  virtual void scatter(Stack<R> from, Share block, Channels channels, const Sink<R>& sink,
+                       Tally<R>& tally) const = 0;
+
+  // For the kernel's gradient, the transposes of the last two.
+  virtual void unscatter(const Source<R>& target, Share block, Channels channels,
+                         Stack<R> to) const = 0;
+  virtual void unpack(Stack<R> from, const Piece& piece, R* kernel) const = 0;
+
+  const Correlation& problem;
+  const Index points;
+
+ protected:
+  // Positions side by side. `first` counts from the beginning of their block.
+  struct Stretch {
+    Index first, image, row, column, count;
+  };
+
+  template <class Visit>
+  FUSEDNORM_INLINE void each_stretch(Share block, Index longest, const Visit& visit) const {
+    for (Index position = block.begin; position < block.end;) {
+      const Index line = position / columns_, column = position % columns_;
+      const Index count = std::min({block.end - position, columns_ - column, longest});
+      visit(Stretch{position - block.begin, line / rows_, line % rows_, column, count});
+      position += count;
+    }
+  }
+
+  Matrix<R> matrix_of(const R* kernel, Index tap, const Piece& piece) const {
+    const Matrix<R> whole{kernel + problem.weight(tap, piece.group), problem.source_pitch,
+                          problem.target_pitch};
+    return whole.at(piece.sources.first, piece.targets.first);
+  }
+
+  // The same place, in a kernel whose target channels lie side by side.
+  R* row_of(R* kernel, Index tap, const Piece& piece, Index source) const {
+    return kernel + (matrix_of(kernel, tap, piece).at(source, 0).data - kernel);
+  }
+
+ private:
+  const Index rows_, columns_;
+};
+
+// A position is one pixel, and its one row holds what each tap reads.
+template <class R>
+class Direct final : public Method<R> {
+  using Method<R>::problem;
+
+ public:
+  explicit Direct(const Correlation& c) : Method<R>(c, 1, c.down.count, c.across.count) {}
+
+  Index depth(Index channels) const override { return problem.taps() * channels; }
+
+  // A tap's last vector runs over into the place of the next tap, which is read after it.
+  void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to) const override {
+    const Axis &down = problem.down, &across = problem.across;
+    this->each_stretch(block, block.end, [&](auto s) {
+      R* place = to.at(0, s.first);
+      for (const Tap& row : down.taps) {
+        for (const Tap& column : across.taps) {
+          const Run run{s.image, s.row * down.stride + row.offset,
+                        s.column * across.stride + column.offset, across.stride, s.count};
+          source.read(run, channels, place, to.row_pitch);
+          place += channels.count;
+        }
+      }
+    });
+  }
+
+  void pack(const R* kernel, const Piece& piece, Stack<R> to) const override {
+    for (Index tap = 0; tap < problem.taps(); ++tap) {
+      const Panel<R> panel{to.at(0, tap * piece.sources.count), piece.sources.count,
+                           piece.targets.count};
+      panel.fill(this->matrix_of(kernel, tap, piece));
+    }
+  }
+
+  void scatter(Stack<R> from, Share block, Channels channels, const Sink<R>& sink,
+               Tally<R>& tally) const override {
+    this->each_stretch(block, block.end, [&](auto s) {
+      sink.write(pixels_of(s), channels, from.at(0, s.first), from.row_pitch, tally);
+    });
+  }
+
+  void unscatter(const Source<R>& target, Share block, Channels channels,
+                 Stack<R> to) const override {
+    this->each_stretch(block, block.end, [&](auto s) {
+      target.read(pixels_of(s), channels, to.at(0, s.first), to.row_pitch);
+    });
+  }
+
+  void unpack(Stack<R> from, const Piece& piece, R* kernel) const override {
+    for (Index tap = 0; tap < problem.taps(); ++tap) {
+      for (Index c = 0; c < piece.sources.count; ++c) {
+        copy(from.at(0, tap * piece.sources.count + c), piece.targets.count,
+             this->row_of(kernel, tap, piece, c));
+      }
+    }
+  }
+
+ private:
+  Run pixels_of(const typename Method<R>::Stretch& s) const {
+    const Axis &down = problem.down, &across = problem.across;
+    return {s.image, down.start + s.row * down.step, across.start + s.column * across.step,
+            across.step, s.count};
+  }
+};

@@ -1,0 +1,263 @@
+// Winograd's minimal filtering (Lavin and Gray, 2015). A position is a tile of the target.
+//
+// Along one axis, m outputs of r taps take m + r - 1 multiplications:
+//   y = output * ((weights * g) . (input * d))
+// The three matrices come from evaluating polynomials at that many points, the last at infinity.
+
+template <int kRowCount, int kColumnCount>
+struct Constants {
+  static constexpr int kRows = kRowCount, kColumns = kColumnCount;
+  double at[kRows][kColumns] = {};
+
+  constexpr Constants<kColumns, kRows> transposed() const {
+    Constants<kColumns, kRows> result;
+    for (int i = 0; i < kRows * kColumns; ++i) {
+      result.at[i % kColumns][i / kColumns] = at[i / kColumns][i % kColumns];
+    }
+    return result;
+  }
+};
+
+// Six points round several times less with these than with the usual 0, 1, -1, 2 and -2.
+constexpr double point(int size, int index) {
+  constexpr double kFew[] = {0, 1, -1, 0.5}, kSix[] = {0, 0.625, -0.625, 1.5, -1.5};
+  return size == 6 ? kSix[index] : kFew[index];
+}
+
+// Row i holds the coefficients of the product of x - p, over each finite point p but the i-th.
+template <int kSize>
+constexpr Constants<kSize, kSize> vanishing_polynomials() {
+  Constants<kSize, kSize> result;
+  for (int i = 0; i < kSize; ++i) {
+    double* row = result.at[i];
+    row[0] = 1;
+    for (int other = 0; other < kSize - 1; ++other) {
+      for (int j = kSize - 1; other != i && j >= 0; --j) {
+        row[j] = (j > 0 ? row[j - 1] : 0) - point(kSize, other) * row[j];
+      }
+    }
+  }
+  return result;
+}
+
+// Row i holds the powers of point i. If `scaled`, they are divided by the value that the i-th
+// polynomial above has there.
+template <int kSize, int kCount>
+constexpr Constants<kSize, kCount> powers(bool scaled) {
+  Constants<kSize, kCount> result;
+  for (int i = 0; i < kSize - 1; ++i) {
+    double power = 1;
+    for (int other = 0; scaled && other < kSize - 1; ++other) {
+      if (other != i) power /= point(kSize, i) - point(kSize, other);
+    }
+    for (int j = 0; j < kCount; ++j, power *= point(kSize, i)) result.at[i][j] = power;
+  }
+  result.at[kSize - 1][kCount - 1] = 1;
+  return result;
+}
+
+template <int kOutputCount, int kTapCount>
+struct Filter {
+  static constexpr int kOutputs = kOutputCount, kTaps = kTapCount, kSize = kOutputs + kTaps - 1;
+  static constexpr auto kInput = vanishing_polynomials<kSize>();
+  static constexpr auto kWeights = powers<kSize, kTaps>(true);
+  static constexpr auto kWeightsBack = kWeights.transposed();
+  static constexpr auto kOutputBack = powers<kSize, kOutputs>(false);
+  static constexpr auto kOutput = kOutputBack.transposed();
+};
+
+// Calls put(i, row i of the matrix times the values). Unrolled, its zeros and ones cost nothing.
+template <class R, const auto& kMatrix, class Put>
+FUSEDNORM_INLINE inline void combine(const Vec<R>* values, const Put& put) {
+#pragma GCC unroll 6
+  for (int i = 0; i < kMatrix.kRows; ++i) {
+    Vec<R> sum{};
+    bool is_first = true;
+#pragma GCC unroll 6
+    for (int j = kMatrix.kColumns - 1; j >= 0; --j) {
+      const R factor = static_cast<R>(kMatrix.at[i][j]);
+      if (factor == 0) continue;
+      sum = is_first ? factor * values[j] : sum + factor * values[j];
+      is_first = false;
+    }
+    put(i, sum);
+  }
+}
+
+// A grid of vectors.
+template <class R>
+struct Grid {
+  R* data;
+  Index row_pitch, column_pitch;
+};
+
+// to = down * from * across transposed, for each of `width` channels.
+template <class R, const auto& kDown, const auto& kAcross>
+__attribute__((noinline)) void transform(const Grid<R> from, const Grid<R> to, Index width) {
+  for (Index c = 0; c < width; c += kLanes<R>) {
+    Vec<R> halfway[kDown.kRows][kAcross.kColumns];
+#pragma GCC unroll 6
+    for (int j = 0; j < kAcross.kColumns; ++j) {
+      Vec<R> column[kDown.kColumns];
+#pragma GCC unroll 6
+      for (int i = 0; i < kDown.kColumns; ++i) {
+        column[i] = load(from.data + i * from.row_pitch + j * from.column_pitch + c);
+      }
+      combine<R, kDown>(column, [&](int i, Vec<R> v) FUSEDNORM_INLINE { halfway[i][j] = v; });
+    }
+#pragma GCC unroll 6
+    for (int i = 0; i < kDown.kRows; ++i) {
+      combine<R, kAcross>(halfway[i], [&](int j, Vec<R> v) FUSEDNORM_INLINE {
+        store(to.data + i * to.row_pitch + j * to.column_pitch + c, v);
+      });
+    }
+  }
+}
+
+template <class R, class Down, class Across>
+class Winograd final : public Method<R> {
+  using Method<R>::problem;
+
+ public:
+  explicit Winograd(const Correlation& c)
+      : Method<R>(c, Down::kSize * Across::kSize, ceil_div(c.down.count, Down::kOutputs),
+                  ceil_div(c.across.count, Across::kOutputs)) {}
+
+  Index depth(Index channels) const override { return channels; }
+
+  void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to) const override {
+    const Index top = problem.down.taps[0].offset, left = problem.across.taps[0].offset;
+    read_tiles<Down::kInput, Across::kInput>(source, block, channels, top, left, to);
+  }
+
+  void unscatter(const Source<R>& target, Share block, Channels channels,
+                 Stack<R> to) const override {
+    read_tiles<Down::kOutputBack, Across::kOutputBack>(target, block, channels, 0, 0, to);
+  }
+
+  void scatter(Stack<R> from, Share block, Channels channels, const Sink<R>& sink,
+               Tally<R>& tally) const override {
+    alignas(64) R patch[kPatch];
+    const Index pitch = round_up(channels.count, kLanes<R>);
+    const Index longest = kPatch / (Down::kOutputs * Across::kOutputs * pitch);
+    this->each_stretch(block, longest, [&](auto s) {
+      const Index line = s.count * Across::kOutputs * pitch;
+      for (Index tile = 0; tile < s.count; ++tile) {
+        transform<R, Down::kOutput, Across::kOutput>(
+            points_of(from, s.first + tile), {patch + tile * Across::kOutputs * pitch, line, pitch},
+            channels.count);
+      }
+      const Index top = s.row * Down::kOutputs, left = s.column * Across::kOutputs;
+      const Index count = std::min(s.count * Across::kOutputs, problem.across.count - left);
+      for (Index i = 0; i < Down::kOutputs && top + i < problem.down.count; ++i) {
+        sink.write({s.image, top + i, left, 1, count}, channels, patch + i * line, pitch, tally);
+      }
+    });
+  }
+
+  void pack(const R* kernel, const Piece& piece, Stack<R> to) const override {
+    constexpr Index kRows = kLanes<R>, kTapPitch = kRows * kPanel<R> + kMaxLanes;
+    alignas(64) R taps[kTaps * kTapPitch];
+    const Index width = piece.targets.count;
+    for (Index first = 0; first < piece.sources.count; first += kRows) {
+      const Index rows = std::min(kRows, piece.sources.count - first);
+      for (Index tap = 0; tap < kTaps; ++tap) {
+        const Panel<R> panel{taps + tap * kTapPitch, rows, width};
+        panel.fill(this->matrix_of(kernel, tap, piece).at(first, 0));
+      }
+      // The rows of a panel follow each other, so they pass for more channels.
+      transform<R, Down::kWeights, Across::kWeights>({taps, Across::kTaps * kTapPitch, kTapPitch},
+                                                     points_of(to, first), rows * to.row_pitch);
+    }
+  }
+
+  void unpack(Stack<R> from, const Piece& piece, R* kernel) const override {
+    alignas(64) R taps[kTaps][kPanel<R>];
+    for (Index c = 0; c < piece.sources.count; ++c) {
+      transform<R, Down::kWeightsBack, Across::kWeightsBack>(
+          points_of(from, c), {taps[0], Across::kTaps * kPanel<R>, kPanel<R>}, piece.targets.count);
+      for (Index tap = 0; tap < kTaps; ++tap) {
+        copy(taps[tap], piece.targets.count, this->row_of(kernel, tap, piece, c));
+      }
+    }
+  }
+
+ private:
+  static constexpr Index kTaps = Down::kTaps * Across::kTaps;
+  static constexpr Index kPatch = 5120;  // Values that wait in the first-level cache.
+
+  static Grid<R> points_of(Stack<R> stack, Index row) {
+    return {stack.at(0, row), Across::kSize * stack.point_pitch, stack.point_pitch};
+  }
+
+  // Tiles side by side share the pixels in which they overlap.
+  template <const auto& kDown, const auto& kAcross>
+  void read_tiles(const Source<R>& image, Share block, Channels channels, Index top, Index left,
+                  Stack<R> to) const {
+    constexpr Index kWidest = 64, kOverlap = kAcross.kColumns - Across::kOutputs;
+    alignas(64) R patch[kPatch];
+    const Index pitch = std::min(kWidest, round_up(channels.count, kLanes<R>));
+    const Index longest = (kPatch / (kDown.kColumns * pitch) - kOverlap) / Across::kOutputs;
+    this->each_stretch(block, longest, [&](auto s) {
+      const Index count = s.count * Across::kOutputs + kOverlap, line = count * pitch;
+      for (Index first = 0; first < channels.count; first += kWidest) {
+        const Channels some{channels.first + first, std::min(kWidest, channels.count - first)};
+        for (Index i = 0; i < kDown.kColumns; ++i) {
+          const Run run{s.image, top + s.row * Down::kOutputs + i,
+                        left + s.column * Across::kOutputs, 1, count};
+          image.read(run, some, patch + i * line, pitch);
+        }
+        for (Index tile = 0; tile < s.count; ++tile) {
+          Grid<R> points = points_of(to, s.first + tile);
+          points.data += first;
+          transform<R, kDown, kAcross>({patch + tile * Across::kOutputs * pitch, line, pitch},
+                                       points, some.count);
+        }
+      }
+    });
+  }
+};
+
+// The cycles that a correlation takes, roughly, if a vector's multiply-add takes one.
+inline double cost_of(const Correlation& c, Index tile_rows, Index tile_columns) {
+  const bool is_direct = tile_rows * tile_columns == 1;
+  const double points = (tile_rows + c.down.size() - 1) * (tile_columns + c.across.size() - 1);
+  const double tiles =
+      c.images * ceil_div(c.down.count, tile_rows) * ceil_div(c.across.count, tile_columns);
+  const double sources = ceil_div(c.sources, kMaxLanes), targets = ceil_div(c.targets, kMaxLanes);
+  const double product = c.sources * targets;
+  // What it takes to make one vector of an operand, or to use one of the result.
+  const double per_value = is_direct ? 2 : 10, per_weight = is_direct ? 4 : 12;
+  const double values = sources + (is_direct ? 0 : targets);
+  return points * (tiles * (product + per_value * values) + per_weight * product);
+}
+
+inline bool is_dense_window(const Axis& axis, Index taps) {
+  const bool is_unit = axis.step == 1 && axis.stride == 1 && axis.size() == taps;
+  return is_unit && axis.taps.back().offset - axis.taps.front().offset == taps - 1;
+}
+
+// The choice goes by the shape alone, so that a result never depends on timing.
+template <class R>
+std::unique_ptr<Method<R>> choose_method(const Correlation& c, bool allows_winograd) {
+  std::unique_ptr<Method<R>> best(new Direct<R>(c));
+  if constexpr (std::is_same_v<R, float>) {
+    double least = cost_of(c, 1, 1);
+    const auto consider = [&](auto down, auto across) {
+      if (!is_dense_window(c.down, down.kTaps) || !is_dense_window(c.across, across.kTaps)) return;
+      const double cost = cost_of(c, down.kOutputs, across.kOutputs);
+      if (cost >= least) return;
+      least = cost;
+      best.reset(new Winograd<R, decltype(down), decltype(across)>(c));
+    };
+    if (allows_winograd) {
+      consider(Filter<2, 3>{}, Filter<2, 3>{});
+      consider(Filter<3, 3>{}, Filter<3, 3>{});
+      consider(Filter<4, 3>{}, Filter<4, 3>{});
+      consider(Filter<2, 5>{}, Filter<2, 5>{});
+      consider(Filter<1, 1>{}, Filter<4, 3>{});
+      consider(Filter<1, 1>{}, Filter<2, 5>{});
+    }
+  }
+  return best;
+}

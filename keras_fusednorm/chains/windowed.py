@@ -1,0 +1,183 @@
+"""One call of a convolution or a pooling layer, which waits to learn what follows it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import keras
+
+from keras_fusednorm.backend import Tensor, Tensors, library
+from keras_fusednorm.chains import report
+from keras_fusednorm.chains.norm_call import NormCall
+from keras_fusednorm.chains.pending import Measured, Pending, Shape, Value
+from keras_fusednorm.chains.report import Part
+from keras_fusednorm.chains.rule import Call
+from keras_fusednorm.engines.base import Engine
+from keras_fusednorm.ops import activations, arguments, windows
+from keras_fusednorm.ops.activations import LINEAR, Activation
+from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Windowed
+
+
+class Geometry(NamedTuple):
+    """How a layer's window moves, in the words of Keras's arguments."""
+
+    size: Sequence[int]
+    strides: Sequence[int]
+    dilation_rate: Sequence[int]
+    padding: str
+    data_format: str
+
+    @property
+    def rank(self) -> int:
+        return len(self.size)
+
+    @property
+    def channel_axis(self) -> int:
+        return 1 if self.data_format == "channels_first" else self.rank + 1
+
+
+@dataclasses.dataclass(frozen=True)
+class WindowedCall:
+    part: Part
+    engine: Engine
+    make_op: Callable[..., Windowed]  # It takes the fields that all such ops share.
+    geometry: Geometry
+    weights: Tensors  # A kernel among them has two spatial axes.
+    before: Pending
+    takes_stage: bool = True  # Whether it can apply a norm and an activation as it reads.
+    takes_padding: bool = True
+
+    @property
+    def norm_before(self) -> NormCall | None:
+        return self.before.norm
+
+    @property
+    def shape(self) -> Shape:
+        batch, *sizes, channels = self._op().output_shape(self._images_shape, self._kernel_shape)
+        sizes = sizes[2 - self.geometry.rank :]
+        is_first = self.geometry.channel_axis == 1
+        return (batch, channels, *sizes) if is_first else (batch, *sizes, channels)
+
+    @property
+    def is_empty(self) -> bool:
+        return any(size is not None and size < 1 for size in (*self.before.shape, *self.shape))
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        return *self.before.parts, self.part
+
+    def why_slower(self, call: Call) -> str | None:
+        """For the kernels that compete with the framework's best: why it keeps this call."""
+        if self.engine.name != "native":
+            return "only the native engine has it"
+        if call.choices.engine == "native":
+            return None
+        if call.x.dtype not in ("float32", "float64"):
+            return "the framework is faster in half precision"
+        if self.geometry.channel_axis == 1:
+            return "the framework is faster with channels first"
+        if library.instruction_set() == "baseline":
+            return "the framework is faster on a processor without AVX2"
+        return self._op().why_slower(self._images_shape, self._kernel_shape)
+
+    def reading(self, x: Value) -> "WindowedCall":
+        return dataclasses.replace(self, before=self._take(x))
+
+    def followed_by(self, activation: activations.Function) -> Pending | Tensor:
+        """With the layer's own activation."""
+        fused, last = activations.split(activation)
+        if last is not keras.activations.linear:
+            return last(self.finish())
+        return Pending(self.before.source, self, activation=fused)
+
+    def takes(self, norm: NormCall) -> bool:
+        on_channels = norm.op.axis == self.geometry.channel_axis and not norm.op.groups
+        return on_channels and norm.engine.name == self.engine.name
+
+    def finish(
+        self,
+        norm: NormCall | None = None,
+        activation: Activation = LINEAR,
+        parts: Sequence[Part] = (),
+    ) -> Tensor:
+        self._report(parts)
+        return self._run(norm, activation, measures=False)["y"]
+
+    def measure(self) -> Measured:
+        self._report(())
+        results = self._run(None, LINEAR, measures=True)
+        moments = arguments.only(results, *MOMENTS)
+        return Measured(results["y"], moments, self.geometry.channel_axis, self.parts)
+
+    @property
+    def _images_shape(self) -> Shape:
+        """A sequence is an image of one row."""
+        batch, *sizes = self.before.shape
+        channels = sizes.pop(self.geometry.channel_axis - 1)
+        return batch, *[1] * (2 - self.geometry.rank), *sizes, channels
+
+    @property
+    def _kernel_shape(self) -> Shape:
+        return tuple(self.weights["kernel"].shape) if "kernel" in self.weights else ()
+
+    def _take(self, x: Value) -> Pending:
+        """As much of the input's pending steps as the kernel can apply."""
+        pending = x.pending
+        if pending.padding is not None:
+            pads_channels = any(pending.padding[self.geometry.channel_axis])
+            if pads_channels or not self.takes_padding:
+                return Pending(x.tensor())
+        if self._reads(pending):
+            return x.take().grounded()
+        if pending.unpadded is None:
+            return Pending(x.tensor())
+        return Pending(pending.unpadded.tensor(), padding=pending.padding, parts=pending.parts[-1:])
+
+    def _reads(self, pending: Pending) -> bool:
+        norm = pending.norm
+        if pending.residual is not None or (norm and not self.takes(norm)):
+            return False
+        # Unless it has to measure first, the kernel before does all this for nothing as it writes.
+        if pending.producer and not (norm and norm.wants_moments and pending.producer.takes(norm)):
+            return False
+        return self.takes_stage or not (norm or pending.activation != LINEAR)
+
+    def _report(self, after: Sequence[Part]) -> None:
+        """Each norm's row has its own side, and this layer's has all."""
+        report.ran([part for part in self.before.parts if part.word != "padding"], self.engine.name)
+        report.ran(after, self.engine.name)
+        report.ran([*self.parts, *after], self.engine.name, only=self.part)
+
+    def _op(self, padding: windows.Padding | None = None, **stages: Stage | bool) -> Windowed:
+        geometry = self.geometry
+        zeros = [(0, 0)] * geometry.rank
+        if padding is not None:
+            spatial = (axis for axis in range(1, len(padding)) if axis != geometry.channel_axis)
+            zeros = [(padding[axis][0], padding[axis][1]) for axis in spatial]
+        if geometry.padding == "causal":
+            reach = geometry.dilation_rate[0] * (geometry.size[0] - 1)
+            zeros = [(zeros[0][0] + reach, zeros[0][1])]
+        rows, columns = windows.windows(
+            geometry.rank, geometry.strides, geometry.dilation_rate, zeros
+        )
+        return self.make_op(rows, columns, geometry.padding == "same", **stages)
+
+    def _run(self, norm: NormCall | None, activation: Activation, measures: bool) -> Tensors:
+        before, data_format = self.before, self.geometry.data_format
+        first = _stage("in_", before.norm, before.activation)
+        second = _stage("out_", norm, activation)
+        norms = [(stage, each) for stage, each in ((first, before.norm), (second, norm)) if each]
+        op = self._op(before.padding, before=first, after=second, measures=measures)
+        inputs = {"x": windows.as_images(before.source, data_format), **self.weights}
+        for stage, each in norms:
+            inputs |= stage.named(each.tensors)
+        results = self.engine.run(op, inputs)
+        for stage, each in norms:
+            each.finish(stage.own(results))
+        y = windows.like_input(results["y"], self.geometry.rank + 2, data_format)
+        return results | {"y": y}
+
+
+def _stage(prefix: str, norm: NormCall | None, activation: Activation) -> Stage:
+    op = norm.op.but(axis=3, activation=activation) if norm else None
+    return Stage(prefix, op, activation)

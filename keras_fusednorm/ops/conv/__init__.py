@@ -1,0 +1,1 @@
+"""Dense convolution and its transpose. Users reach it through `accelerate`."""

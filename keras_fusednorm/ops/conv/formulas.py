@@ -1,0 +1,24 @@
+"""The framework's own convolution, between the stages."""
+
+from keras import ops
+
+from keras_fusednorm.backend import Tensor, Tensors
+from keras_fusednorm.backend.base import Names
+from keras_fusednorm.engines.base import Style
+from keras_fusednorm.ops.arguments import as_tensor
+from keras_fusednorm.ops.conv.settings import ConvSettings
+from keras_fusednorm.ops.windows.formulas import around
+
+
+def forward(chain: ConvSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
+    def convolve(x: Tensor, dtype: str) -> Tensor:
+        return (ops.conv_transpose if chain.transposed else ops.conv)(
+            x,
+            as_tensor(tensors["kernel"], dtype),
+            strides=(chain.rows.stride, chain.columns.stride),
+            padding="same" if chain.same else "valid",
+            data_format="channels_last",
+            dilation_rate=(chain.rows.dilation, chain.columns.dilation),
+        )
+
+    return around(chain, convolve, tensors, style)

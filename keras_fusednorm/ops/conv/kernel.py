@@ -1,0 +1,54 @@
+"""Calls csrc/kernels/conv.inc. Each gradient has its own call, which a graph drops if unread."""
+
+from keras_fusednorm.backend import Spec, Tensors, backend
+from keras_fusednorm.backend.base import Names
+from keras_fusednorm.ops.arguments import only
+from keras_fusednorm.ops.conv.settings import ConvSettings
+from keras_fusednorm.ops.norm import kernel as norm_kernel
+from keras_fusednorm.ops.norm.op import Norm
+from keras_fusednorm.ops.windows import kernel as shared
+
+
+@shared.in_full_precision
+def forward(chain: ConvSettings, tensors: Tensors, wanted: Names) -> Tensors:
+    return shared.convolve("conv_forward", chain, tensors, wanted, _settings(chain))
+
+
+@shared.in_full_precision
+def backward(chain: ConvSettings, tensors: Tensors, wanted: Names) -> Tensors:
+    results = _back_through_after(chain, tensors, wanted)
+    inputs = shared.operands(tensors, chain.before) | {"dy": results.pop("dy")}
+    settings = _settings(chain)
+    if "dkernel" in wanted:
+        outputs = {"dkernel": Spec(inputs["kernel"].shape, inputs["kernel"].dtype)}
+        results |= backend.call_kernel("conv_kernel_gradient", inputs, outputs, settings)
+    if "dx" in wanted or chain.before.gradients(wanted):
+        results |= shared.go_back("conv_input_gradient", chain, inputs, wanted, settings)
+    return results
+
+
+def _back_through_after(chain: ConvSettings, tensors: Tensors, wanted: Names) -> Tensors:
+    """The gradients of the bias and of the norm after, and as "dy" that of the convolution."""
+    after = chain.after
+    norm = Norm(3, 0, 0.0, after.activation, after.measured)
+    own = {"dy": tensors["dy"], **only(after.own(tensors), *shared.CONSTANTS)}
+    if after.exists:
+        own["x"] = tensors["convolved" if "convolved" in chain.saves else "y"]
+
+    sums = ("dgamma", "dbeta") if after.norm else ("dbeta",)
+    if after.measured:
+        found = norm_kernel.backward(norm, own, ("dx", *sums))
+    else:
+        found = norm_kernel.backward(norm, own, ("dx",)) if after.exists else {"dx": own["dy"]}
+        if after.gradients(wanted) or "dbias" in wanted:
+            found |= norm_kernel.backward(norm, own, sums)
+
+    results = {"dy": found["dx"]} | shared.stage_gradients(after, own | found, wanted)
+    if "dbias" in wanted:
+        results["dbias"] = shared.bias_gradient(after, own | found)
+    return results
+
+
+def _settings(chain: ConvSettings) -> dict[str, float]:
+    own = {"groups": chain.groups, "transposed": chain.transposed, "winograd": chain.winograd}
+    return shared.settings_of(chain) | own

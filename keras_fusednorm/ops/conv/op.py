@@ -1,0 +1,24 @@
+"""The op: a dense convolution, with a batch norm and an activation on either side of it."""
+
+import dataclasses
+import math
+
+from keras_fusednorm.ops.conv import formulas, kernel
+from keras_fusednorm.ops.conv.settings import ConvSettings
+from keras_fusednorm.ops.windows.settings import Shape
+
+_LEAST_WORK = 50_000  # Multiply-adds for one image. Below this, the cost of a call decides.
+_NARROWEST_GROUP = 8  # Fewer channels leave most of a vector empty.
+
+
+@dataclasses.dataclass(frozen=True)
+class Conv(ConvSettings):
+    kernel, formulas, name = kernel, formulas, "convolution"
+
+    def why_slower(self, shape: Shape, kernel: Shape) -> str | None:
+        if self.groups > 1 and min(kernel[2], kernel[3] // self.groups) < _NARROWEST_GROUP:
+            return "the framework is faster on groups this narrow"
+        sizes = (shape if self.transposed else self.output_shape(shape, kernel))[1:3]
+        if None not in sizes and math.prod([*sizes, *kernel]) < _LEAST_WORK:
+            return "the framework is as fast on one this small"
+        return None

@@ -1,0 +1,127 @@
+"""What the calls of the windowed kernels share. The norm's kernels take the passes of their own."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from keras import ops
+
+from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
+from keras_fusednorm.backend.base import Names
+from keras_fusednorm.ops.arguments import as_tensor, dtype_of, only
+from keras_fusednorm.ops.norm import formulas, kernel
+from keras_fusednorm.ops.norm.op import Norm
+from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Windowed
+
+CONSTANTS = ("statistics", "gamma", "beta")
+_IMAGES = ("x", "y", "dx", "dy", "convolved")
+
+Pass = Callable[[Any, Tensors, Names], Tensors]
+
+
+def convolve(
+    name: str, chain: Windowed, tensors: Tensors, wanted: Names, settings: dict[str, float]
+) -> Tensors:
+    """In training it measures x, convolves while it measures the result, and normalizes that."""
+    x, before, after = tensors["x"], chain.before, chain.after
+    shape = chain.output_shape(x.shape, tensors["kernel"].shape)
+    data, channels = Spec(shape, x.dtype), Spec(shape[3:], backend.real(x))
+    results = statistics(before, tensors, x)
+    if not after.measured and not chain.measures:
+        results |= statistics(after, tensors, None)
+        outputs = only({"y": data, "convolved": data}, *wanted)
+        inputs = operands(tensors | results, before, after) | only(tensors, "bias")
+        return results | backend.call_kernel(name, inputs, outputs, settings)
+
+    outputs = {"convolved": data, **dict.fromkeys(MOMENTS, channels)}
+    inputs = operands(tensors | results, before) | only(tensors, "bias")
+    found = backend.call_kernel(name, inputs, outputs, settings)
+    if after.norm is None:
+        return results | {"y": found.pop("convolved")} | found
+    results["convolved"] = convolved = found.pop("convolved")
+    inputs = {"x": convolved, **after.own(tensors), **found}
+    last = kernel.forward(after.norm, inputs, ("y", "statistics", *_moving(after.norm)))
+    return results | {"y": last.pop("y")} | after.named(last)
+
+
+def go_back(
+    name: str,
+    chain: Windowed,
+    inputs: Tensors,
+    wanted: Names,
+    settings: dict[str, float],
+    **more_outputs: Spec,
+) -> Tensors:
+    """Calls a kernel that gives dx, through the stage before."""
+    x, before = inputs["x"], chain.before
+    outputs = {"dx": Spec(x.shape, x.dtype), **more_outputs}
+    if before.gradients(wanted):
+        channels = Spec(x.shape[3:], backend.real(x))
+        outputs |= {"in_dgamma": channels, "in_dbeta": channels}
+    found = backend.call_kernel(name, inputs, outputs, settings | {"in_measured": before.measured})
+    return found | stage_gradients(before, before.own(inputs | found), wanted)
+
+
+def in_full_precision(run: Pass) -> Pass:
+    """For a kernel that reads no half-precision tensors."""
+
+    @functools.wraps(run)
+    def widened(chain: Any, tensors: Tensors, wanted: Names) -> Tensors:
+        dtype = dtype_of(tensors["x"])
+        if dtype in ("float32", "float64"):
+            return run(chain, tensors, wanted)
+        return _images_as(run(chain, _images_as(tensors, "float32"), wanted), dtype)
+
+    return widened
+
+
+def _images_as(tensors: Tensors, dtype: str) -> Tensors:
+    return tensors | {name: as_tensor(x, dtype) for name, x in only(tensors, *_IMAGES).items()}
+
+
+def statistics(stage: Stage, tensors: Tensors, x: Tensor | None) -> Tensors:
+    if stage.norm is None:
+        return {}
+    own = only(stage.own(tensors), *MOMENTS, "moving_mean", "moving_variance")
+    if stage.measured:
+        found = kernel.forward(stage.norm, {"x": x, **own}, ("statistics", *_moving(stage.norm)))
+    else:  # Given statistics need only a tensor with their channels.
+        found = kernel.forward(stage.norm.but(axis=0), {"x": own["mean"], **own}, ("statistics",))
+    return stage.named(found)
+
+
+def _moving(norm: Norm) -> Names:
+    return () if norm.momentum is None else norm.reports
+
+
+def operands(tensors: Tensors, *stages: Stage) -> Tensors:
+    return only(tensors, "x", "kernel", *(s.prefix + name for s in stages for name in CONSTANTS))
+
+
+def stage_gradients(stage: Stage, own: Tensors, wanted: Names) -> Tensors:
+    names = stage.gradients(wanted)
+    found = own | formulas.moment_gradients(own, names)
+    return {f"d{stage.prefix}{name[1:]}": found[name] for name in names}
+
+
+def bias_gradient(after: Stage, own: Tensors) -> Tensor:
+    """A bias is a given mean with the other sign. One that is measured takes it away again."""
+    if after.measured:
+        return ops.zeros_like(own["dbeta"])
+    return -formulas.moment_gradients(own, ("dmean",))["dmean"] if after.norm else own["dbeta"]
+
+
+def settings_of(chain: Windowed) -> dict[str, float]:
+    settings = {
+        "same": chain.same,
+        **chain.before.activation.settings("in_"),
+        **chain.after.activation.settings("out_"),
+    }
+    for axis, (stride, dilation, before, after) in (("row", chain.rows), ("column", chain.columns)):
+        settings |= {
+            f"{axis}_stride": stride,
+            f"{axis}_dilation": dilation,
+            f"{axis}_before": before,
+            f"{axis}_after": after,
+        }
+    return settings

@@ -1,0 +1,107 @@
+"""The constants of an op that moves a window over images, with a stage on either side of it.
+
+Its inputs are `x` of shape (images, rows, columns, channels), and perhaps `kernel` and `bias`. The
+norm before it has its inputs and results under the prefix `in_`, and the one after under `out_`.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from keras_fusednorm.backend import Tensors
+from keras_fusednorm.backend.base import Names
+from keras_fusednorm.engines.base import Op
+from keras_fusednorm.ops.activations import LINEAR, Activation
+from keras_fusednorm.ops.norm.op import Norm
+
+Shape = Sequence[Any]  # A size may be None.
+MOMENTS = ("mean", "offset", "variance")
+
+
+class Window(NamedTuple):
+    """One spatial axis. The padding is with zeros, after the stage before."""
+
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """What happens on one side of the window."""
+
+    prefix: str
+    norm: Norm | None = None
+    activation: Activation = LINEAR  # The norm's own, if there is one.
+
+    @property
+    def measured(self) -> bool:
+        return self.norm is not None and self.norm.measured
+
+    @property
+    def exists(self) -> bool:
+        return self.norm is not None or self.activation != LINEAR
+
+    def own(self, tensors: Tensors) -> Tensors:
+        start = len(self.prefix)
+        return {name[start:]: t for name, t in tensors.items() if name.startswith(self.prefix)}
+
+    def named(self, tensors: Tensors) -> Tensors:
+        return {self.prefix + name: tensor for name, tensor in tensors.items()}
+
+    def gradients(self, wanted: Names) -> Names:
+        return tuple(
+            f"d{n[1 + len(self.prefix) :]}" for n in wanted if n.startswith(f"d{self.prefix}")
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Windowed(Op):
+    derived = False
+    overwritten = tuple(p + n for p in ("in_", "out_") for n in Norm.overwritten)
+
+    rows: Window
+    columns: Window
+    same: bool  # Whether Keras's `padding="same"` comes on top of the windows' own.
+    before: Stage = Stage("in_")
+    after: Stage = Stage("out_")
+    measures: bool = False  # Whether it also gives y's moments, for a batch norm that runs later.
+
+    def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
+        raise NotImplementedError
+
+    def why_slower(self, shape: Shape, kernel: Shape) -> str | None:
+        """Why "auto" leaves these shapes to the framework. The batch's size has no say."""
+        return None
+
+    def output_sizes(self, shape: Shape, taps: Shape) -> list[int | None]:
+        sizes = []
+        for size, count, window in zip(shape[1:3], taps, (self.rows, self.columns)):
+            reach = 0 if self.same else (count - 1) * window.dilation
+            zeros = window.before + window.after
+            sizes.append(None if size is None else (size + zeros - reach - 1) // window.stride + 1)
+        return sizes
+
+    @property
+    def constants(self) -> Names:
+        stages = (self.before, self.after)
+        return tuple(s.prefix + name for s in stages if s.norm for name in s.norm.constants)
+
+    @property
+    def reports(self) -> Names:
+        moving = [s for s in (self.before, self.after) if s.norm and s.norm.momentum is not None]
+        names = tuple(s.prefix + name for s in moving for name in ("next_mean", "next_variance"))
+        return names + MOMENTS * self.measures
+
+    @property
+    def splits(self) -> bool:
+        return not (self.before.measured or self.after.measured or self.measures)
+
+    def batch_axis(self, name: str) -> int | None:
+        return 0 if name in ("x", "y", "dx", "dy", "convolved") else None
+
+    @property
+    def saves(self) -> Names:
+        statistics = tuple(f"{s.prefix}statistics" for s in (self.before, self.after) if s.norm)
+        return (*statistics, "convolved") if self.after.exists else statistics
