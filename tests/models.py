@@ -44,3 +44,14 @@ def all_stock(model):
 def functional(body, shape=(3,), dtype=None):
     x = keras.Input(shape, dtype=dtype)
     return scramble(keras.Model(x, body(x)))
+
+
+def rows_of(model):
+    """Those of `explain`, but for dense convolutions and pooling, whose engine goes by size."""
+    by_size = (keras.layers.Conv2D, keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
+    paths = {path for path, layer in walk(model) if type(layer) in by_size}
+    return [row for row in kf.explain(model).rows if row.layer not in paths]
+
+
+def engines_of(model):
+    return {row.engine for row in rows_of(model)}

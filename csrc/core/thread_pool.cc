@@ -11,6 +11,7 @@
 #include <mutex>
 #include <system_error>
 #include <thread>
+#include <vector>
 
 namespace fusednorm {
 namespace {
@@ -20,6 +21,8 @@ constexpr int kMaxThreads = 64;
 // Long enough to bridge the passes of one kernel; short enough to leave the core to
 // the framework's own threads, which run the next op.
 constexpr std::chrono::microseconds kSpinTime{50};
+
+thread_local Index turn = 0;
 
 // Streaming stores are not ordered with the one that tells another thread that the work is done.
 void finish_streaming() {
@@ -52,6 +55,7 @@ class Job {
   void join() { help(std::this_thread::get_id() == owner_ ? 0 : ++joined_); }
 
   void work(int thread) {
+    ++turn;
     try {
       for (int i = 0; i < threads_; ++i) drain((thread + i) % threads_);
     } catch (...) {
@@ -164,18 +168,42 @@ Pool* pool = [] {
 }();
 
 std::atomic<OpenMp> openmp{nullptr};
+std::atomic<Recorder> recorder{nullptr};
+
+void record(Recorder report, Index tasks, int threads, void (*call)(const void*, Index),
+            const void* body) {
+  using Clock = std::chrono::steady_clock;
+  std::vector<double> seconds(tasks);
+  for (int thread = 0; thread < threads; ++thread) {
+    ++turn;
+    const Share stretch(tasks, thread, threads);
+    for (Index task = stretch.begin; task < stretch.end; ++task) {
+      const auto start = Clock::now();
+      call(body, task);
+      seconds[task] = std::chrono::duration<double>(Clock::now() - start).count();
+    }
+  }
+  finish_streaming();
+  report(seconds.data(), tasks, threads);
+}
 
 }  // namespace
 
 void use_openmp(OpenMp parallel) { openmp = parallel; }
 
+void use_recorder(Recorder report) { recorder = report; }
+
+Index current_turn() { return turn; }
+
 void run_tasks(Index tasks, int threads, Order order, void (*call)(const void*, Index),
                const void* body) {
   threads = static_cast<int>(std::min<Index>({tasks, threads, kMaxThreads}));
   if (threads <= 1) {
+    ++turn;
     for (Index i = 0; i < tasks; ++i) call(body, order == Order::kForward ? i : tasks - 1 - i);
     return finish_streaming();
   }
+  if (const Recorder report = recorder) return record(report, tasks, threads, call, body);
   Job job(tasks, threads, order, call, body);
   if (const OpenMp parallel = openmp) {
     parallel([](void* erased) { static_cast<Job*>(erased)->join(); }, &job, threads, 0);

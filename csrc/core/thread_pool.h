@@ -14,6 +14,15 @@ enum class Order { kForward, kBackward };
 using OpenMp = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 void use_openmp(OpenMp parallel);
 
+// For benchmarks/cores.py. While there is a recorder, a loop that wants several threads runs on the
+// caller's alone, and reports how long each task took.
+using Recorder = void (*)(const double* seconds, Index tasks, int threads);
+void use_recorder(Recorder recorder);
+
+// It changes whenever this thread begins to work on a loop. Until then, what the thread has
+// prepared for one task may serve its next.
+Index current_turn();
+
 void run_tasks(Index tasks, int threads, Order order, void (*call)(const void*, Index),
                const void* body);
 

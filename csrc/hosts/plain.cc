@@ -49,6 +49,8 @@ FUSEDNORM_EXPORT const char* fusednorm_run(const char* signature, const Index* w
 
 FUSEDNORM_EXPORT void fusednorm_use_openmp(OpenMp parallel) { use_openmp(parallel); }
 
+FUSEDNORM_EXPORT void fusednorm_use_recorder(Recorder recorder) { use_recorder(recorder); }
+
 // The instruction sets that this CPU can run, fastest first; null past the last.
 FUSEDNORM_EXPORT const char* fusednorm_target(std::size_t index) {
   return index < targets().size() ? targets()[index].c_str() : nullptr;

@@ -53,7 +53,9 @@ class WindowedCall:
 
     @property
     def shape(self) -> Shape:
-        batch, *sizes, channels = self._op().output_shape(self._images_shape, self._kernel_shape)
+        batch, *sizes, channels = self._bare_op().output_shape(
+            self._images_shape, self._kernel_shape
+        )
         sizes = sizes[2 - self.geometry.rank :]
         is_first = self.geometry.channel_axis == 1
         return (batch, channels, *sizes) if is_first else (batch, *sizes, channels)
@@ -78,7 +80,7 @@ class WindowedCall:
             return "the framework is faster with channels first"
         if library.instruction_set() == "baseline":
             return "the framework is faster on a processor without AVX2"
-        return self._op().why_slower(self._images_shape, self._kernel_shape)
+        return self._bare_op().why_slower(self._images_shape, self._kernel_shape)
 
     def reading(self, x: Value) -> "WindowedCall":
         return dataclasses.replace(self, before=self._take(x))
@@ -148,7 +150,13 @@ class WindowedCall:
         report.ran(after, self.engine.name)
         report.ran([*self.parts, *after], self.engine.name, only=self.part)
 
-    def _op(self, padding: windows.Padding | None = None, **stages: Stage | bool) -> Windowed:
+    def _bare_op(self) -> Windowed:
+        """For an input that has its padding already."""
+        return self._op(None, Stage("in_"), Stage("out_"), measures=False)
+
+    def _op(
+        self, padding: windows.Padding | None, before: Stage, after: Stage, measures: bool
+    ) -> Windowed:
         geometry = self.geometry
         zeros = [(0, 0)] * geometry.rank
         if padding is not None:
@@ -160,14 +168,14 @@ class WindowedCall:
         rows, columns = windows.windows(
             geometry.rank, geometry.strides, geometry.dilation_rate, zeros
         )
-        return self.make_op(rows, columns, geometry.padding == "same", **stages)
+        return self.make_op(rows, columns, geometry.padding == "same", before, after, measures)
 
     def _run(self, norm: NormCall | None, activation: Activation, measures: bool) -> Tensors:
         before, data_format = self.before, self.geometry.data_format
         first = _stage("in_", before.norm, before.activation)
         second = _stage("out_", norm, activation)
         norms = [(stage, each) for stage, each in ((first, before.norm), (second, norm)) if each]
-        op = self._op(before.padding, before=first, after=second, measures=measures)
+        op = self._op(before.padding, first, second, measures)
         inputs = {"x": windows.as_images(before.source, data_format), **self.weights}
         for stage, each in norms:
             inputs |= stage.named(each.tensors)

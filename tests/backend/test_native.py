@@ -35,11 +35,23 @@ def gated(x):
     return gate.excite(engine, *gate.squeeze(engine, x))
 
 
+def dense_chain():
+    parts = [
+        layers.Conv2D(80, 3),
+        layers.BatchNormalization(),
+        layers.MaxPooling2D(3, 2),
+        layers.Conv2DTranspose(20, 3, 2),
+    ]
+    return kf.accelerate(scramble(keras.Sequential([keras.Input((27, 37, 96)), *parts])), "native")
+
+
 def workload():
     """A function of a seed, large enough for every kernel to use its threads."""
     convolution, narrow, broad = chain(96), kf.PackedLSTM(24), kf.PackedGRU(400)
     narrow.build((None, None, 96)), broad.build((None, None, 96))
+    dense = dense_chain()
     functions = [
+        (lambda x: dense(ops.reshape(x, (4, 27, 37, 96)), training=True), dense.trainable_weights),
         (lambda x: kf.ops.batch_norm(x, activation="swish", residual=x).y, []),
         (lambda x: kf.ops.batch_norm(x, axis=1).y, []),
         (lambda x: kf.ops.group_norm(x, groups=3).y, []),
@@ -156,6 +168,14 @@ def valid_calls():
     """One call of each kernel in each of its forms, as the ops make them."""
     calls, original = [], backend.call_kernel
     x, mask = normal((2, 3, 4)), ops.ones((2, 3), "bool")
+    parts = [
+        layers.Conv1DTranspose(3, 2),
+        layers.BatchNormalization(),
+        layers.Conv1D(2, 3, padding="same"),
+        layers.BatchNormalization(),
+        layers.MaxPooling1D(2),
+    ]
+    dense = kf.accelerate(keras.Sequential([keras.Input((3, 4)), *parts]), "native")
     convolution, recurrent = chain(4), [kf.PackedLSTM(2, return_sequences=True), kf.PackedGRU(2)]
     functions = [
         (
@@ -170,6 +190,7 @@ def valid_calls():
         (lambda x: convolution(x, training=True), convolution.trainable_weights),
         (lambda x: recurrent[0](x, initial_state=[x[:, 0, :2]] * 2, mask=mask), None),
         (recurrent[1], None),
+        (lambda x: dense(x, training=True), dense.trainable_weights),
         (gated, []),
     ]
     with pytest.MonkeyPatch.context() as patch:
@@ -228,16 +249,16 @@ def mutations(inputs, outputs, settings):
                 yield inputs, outputs, settings | {name: value}
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; on_jax has its refusals")
+@pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; jax/ has its refusals")
 def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
-    assert len({name for name, *_ in valid_calls}) >= 12
+    assert len({name for name, *_ in valid_calls}) >= 17
     for name, *arguments in valid_calls:
         assert attempt(name, *arguments)
         outcomes = [attempt(name, *changed) for changed in mutations(*arguments)]
         assert False in outcomes
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; on_jax has its refusals")
+@pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; jax/ has its refusals")
 def test_each_tensor_is_checked_against_the_others(valid_calls):
     for name, inputs, outputs, settings in valid_calls:
         for key in list(inputs)[len(inputs) == 1 :]:
@@ -309,7 +330,7 @@ def test_without_the_library_another_engine_runs_after_one_warning(tmp_path):
         import keras_fusednorm as kf
 
         warnings.simplefilter("always")
-        stack = [kf.FusedBatchNormalization(), keras.layers.DepthwiseConv1D(1), kf.PackedLSTM(2)]
+        stack = [kf.FusedBatchNormalization(), layers.DepthwiseConv1D(1), kf.PackedLSTM(2)]
         model = kf.accelerate(keras.Sequential([keras.Input((2, 4)), *stack]))
         model.compile("sgd", "mse")
         model.fit(np.ones((4, 2, 4)), np.ones((4, 2)), verbose=0)

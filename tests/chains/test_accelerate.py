@@ -13,7 +13,7 @@ import keras_fusednorm as kf
 from keras_fusednorm.chains.walking import walk
 from tests.frameworks import BACKEND
 from tests.helpers import array, assert_close, assert_same, normal, scramble
-from tests.models import assert_accelerates, functional, step_of
+from tests.models import assert_accelerates, engines_of, functional, step_of
 
 pytestmark = pytest.mark.usefixtures("native")
 X, Y = array((8, 6, 6, 3)), array((8, 2), seed=1)
@@ -34,10 +34,6 @@ def base():
 def network():
     head = [layers.Reshape((6, 24)), layers.GRU(3), layers.BatchNormalization(), layers.Dense(2)]
     return scramble(keras.Sequential([keras.Input(X.shape[1:]), base(), *head]))
-
-
-def engines_of(model):
-    return {row.engine for row in kf.explain(model).rows}
 
 
 def fitted(model, **options):
@@ -72,12 +68,13 @@ def test_each_chain_is_one_op(ran):
     assert_accelerates(model, normal(X.shape))
     assert [op for _, op in ran] == ["depthwise_conv", "group_norm", "layer_norm"]
     assert [row.fused for row in kf.explain(model).rows] == [
+        "no",  # The dense convolution is too small to gain.
         "batch norm + relu6",
         "batch norm + relu6 + depthwise",
         "group norm + residual + silu",
         "residual + layer norm",
     ]
-    assert kf.explain(model).splitlines()[0] == f"{model.name}: 4 native, of 4 layers."
+    assert kf.explain(model).splitlines()[0] == f"{model.name}: 4 native, 1 stock, of 5 layers."
 
 
 @pytest.mark.parametrize(

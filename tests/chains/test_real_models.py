@@ -8,6 +8,7 @@ import pytest
 
 import keras_fusednorm as kf
 from keras_fusednorm import engines
+from keras_fusednorm.chains import report
 from keras_fusednorm.cli.bench import networks
 from tests.frameworks import BACKEND, fastest, keep_float64
 from tests.helpers import array, assert_close, tensor
@@ -45,11 +46,11 @@ def test_mobilenet_has_the_stock_gradients_and_takes_the_stock_steps():
 
 def words_of(op):
     """What one op computes, as `explain` would say it."""
-    if op.name != "depthwise_conv":
+    if op.name == "batch_norm":
         activation = [op.activation.word] * (op.activation.kind != "linear")
         return ["batch norm", *["residual"] * op.has_residual, *activation]
     before, after = (words_of(stage.norm) if stage.norm else [] for stage in (op.before, op.after))
-    return [*before, "depthwise", *after, *["batch norm's statistics"] * op.measures]
+    return [*before, report.word_for(op.name), *after, *["batch norm's statistics"] * op.measures]
 
 
 @pytest.mark.parametrize("functional", [True, False], ids=["functional", "subclassed"])
@@ -63,13 +64,15 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
         return backward(op, *arguments)
 
     monkeypatch.setattr(native, "backward", watched)
-    model = kf.accelerate(networks.inverted_residual((6, 6, 3), functional))
+    model = kf.accelerate(networks.inverted_residual((6, 6, 3), functional), "native")
     model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
     model.train_on_batch(x := array((2, 6, 6, 3)), array((2, 10)))
 
-    told = [row.fused for row in kf.explain(model, example=x).rows]
-    assert len(told) == 17
-    # A norm that a convolution computes has a row too, with its own side of the chain.
-    inside = 2 if functional else 1
-    expected = collections.Counter(told) - collections.Counter({"batch norm + relu": 4 * inside})
-    assert collections.Counter(chains) == expected
+    # Each convolution has a row, and so has each norm, with its own side of a convolution's chain.
+    rows = kf.explain(model, example=x).rows
+    convolutions = [row.fused for row in rows if "conv" in row.layer.rpartition("/")[2]]
+    assert (len(convolutions), len(rows)) == (13, 26)
+    alone = [words for words in chains if "convolution" not in words and "depthwise" not in words]
+    assert sorted(chains) == sorted(convolutions + alone)
+    assert not collections.Counter(alone) - collections.Counter(row.fused for row in rows)
+    assert sum(words.split(" + ").count("batch norm") for words in chains) == 13

@@ -23,6 +23,7 @@ from tests.helpers import (
     tensor,
     with_gradients,
 )
+from tests.models import engines_of
 
 
 def built(shape, *made):
@@ -164,7 +165,7 @@ def test_a_whole_network_matches_stock(bn_engine):
     stock, x = demo.network("residual", (12, 12), 3), normal((4, 12, 12), std=100)
     scramble(stock)
     fused = kf.fuse(stock, bn_engine)
-    assert {row.engine for row in kf.explain(fused).rows} == {bn_engine}
+    assert engines_of(fused) == {bn_engine}
     actual, expected = (
         with_gradients(lambda x, m=m: m(x, training=True), [x], m.trainable_weights)
         for m in (fused, stock)

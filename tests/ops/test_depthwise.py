@@ -302,7 +302,8 @@ def test_what_the_kernel_does_not_cover_runs_as_stock(ran):
     x = normal((2, 7, 6, 6))
     actual = scramble(model)(x)
     assert not ran and [(row.engine, "LoRA" in row.note) for row in kf.explain(model).rows] == [
-        ("stock", True)
+        ("stock", True),
+        ("stock", False),
     ]
     assert_same([actual], [kf.accelerate(model, enabled=False)(x)])
 
@@ -333,7 +334,7 @@ def test_squeeze_and_excite(own_engine, run, ran, spelling, shape, policy):
     tolerance = 1e-4 if policy == "float32" else 6e-2
     assert_accelerates(model, normal(shape), run=run, engine=own_engine, tolerance=tolerance)
     # No other tensor may stand in for an output, so there the pooling is left to Keras.
-    assert [op for _, op in ran] == ["gate"] * (1 if spelling == "probed" else 2)
+    assert [op for _, op in ran].count("gate") == (1 if spelling == "probed" else 2)
 
 
 def test_a_gate_leaves_a_mask_to_the_stock_layers(ran):

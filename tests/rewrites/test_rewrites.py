@@ -19,7 +19,7 @@ from tests.helpers import (
     scramble,
     with_gradients,
 )
-from tests.models import all_stock, functional, step_of
+from tests.models import all_stock, engines_of, functional, rows_of, step_of
 
 
 def bn(**options):
@@ -358,10 +358,7 @@ def test_a_probe_of_a_fused_model_is_fused(native):
     model = keras.Model(base.input, layers.Dense(2)(layers.Conv2D(3, 1, name="last")(base.output)))
     fused, x = kf.fuse(model), normal((2, 6, 6, 2))
     probes = [keras.Model(m.input, [m.get_layer("last").output, m.output]) for m in (fused, model)]
-    assert [[row.engine for row in kf.explain(probe).rows] for probe in probes] == [
-        ["native"],
-        ["stock"],
-    ]
+    assert [engines_of(probe) for probe in probes] == [{"native"}, {"stock"}]
     assert_close(*(probe(x) for probe in probes))
 
 
@@ -478,7 +475,7 @@ def test_a_model_with_no_call_of_its_own(native):
             super().__init__()
             self.generator, self.critic = backbone(), backbone()
 
-    assert [row.engine for row in kf.explain(kf.fuse(Gan())).rows] == ["native"] * 2
+    assert [row.engine for row in rows_of(kf.fuse(Gan()))] == ["native"] * 2
 
 
 def test_rematerialization_survives():

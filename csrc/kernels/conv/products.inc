@@ -5,7 +5,7 @@ constexpr Index kEnoughTasks = 64;
 // A thread's memory. It remembers whose weights it holds, so that its next task may find them there.
 struct ThreadMemory {
   Workspace weights, operands;
-  Index call = -1, strip = -1;
+  Index turn = -1, strip = -1;
 
   static ThreadMemory& get() {
     static thread_local ThreadMemory memory;
@@ -48,8 +48,6 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
   const ChannelCuts strips(c.targets, std::min(kWeightsInCache / (points * depth + 1), for_threads),
                            kPanel<R>);
 
-  static std::atomic<Index> calls{0};
-  const Index call = 2 * ++calls + std::is_same_v<R, double>;
   const auto channels_of = [&](Index task) {
     const Channels strip = strips[task / parts % strips.parts];
     return Channels{task / parts / strips.parts * c.targets + strip.first, strip.count};
@@ -67,12 +65,13 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
       weights.data = packed + panel * panel_size;
       return weights;
     };
-    if (memory.call != call || memory.strip != index / parts) {
+    if (memory.turn != current_turn() || memory.strip != index / parts) {
       for (Index panel = 0; panel < panels.parts; ++panel) {
         const Channels targets{strip.first + panels[panel].first, panels[panel].count};
         method.pack(kernel, {group, {0, c.sources}, targets}, weights_of(panel));
       }
-      memory.call = call, memory.strip = index / parts;
+      memory.turn = current_turn();
+      memory.strip = index / parts;
     }
 
     Stack<R> left = Stack<R>::of(most_rows, left_pitch(points, depth));

@@ -90,6 +90,11 @@ class TensorFlow(Backend):
             result.set_shape(spec.shape)
         return dict(zip(outputs, results))
 
+    def after(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
+        if tf.executing_eagerly() or not tracing.in_keras_step():
+            return contextlib.nullcontext()
+        return tf.control_dependencies(tensors)
+
     def threads(self) -> int:
         from_environment = os.environ.get("TF_NUM_INTRAOP_THREADS", "")
         limit = tf.config.threading.get_intra_op_parallelism_threads()

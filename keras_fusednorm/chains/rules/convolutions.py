@@ -82,6 +82,7 @@ class DenseConvolution(Rule):
             transposed=is_transposed,
             # Winograd's tiles would let later inputs round the earlier outputs differently.
             winograd=call.choices.winograd and layer.padding != "causal",
+            is_trainable=layer.trainable,
         )
         convolution = WindowedCall(
             Part(layer, "convolution", leads=True),
@@ -140,7 +141,7 @@ def _pointwise_half(call: Call, depthwise: WindowedCall) -> Result:
     pointwise = WindowedCall(
         Part(layer, "convolution", leads=True),
         depthwise.engine,
-        Conv,
+        functools.partial(Conv, is_trainable=layer.trainable),
         Geometry(ones, ones, ones, "valid", layer.data_format),
         _weights(call, layer.pointwise_kernel, layer.bias),
         # These have run already. They are only for the layer's row.

@@ -23,7 +23,10 @@ def backward(chain: ConvSettings, tensors: Tensors, wanted: Names) -> Tensors:
         outputs = {"dkernel": Spec(inputs["kernel"].shape, inputs["kernel"].dtype)}
         results |= backend.call_kernel("conv_kernel_gradient", inputs, outputs, settings)
     if "dx" in wanted or chain.before.gradients(wanted):
-        results |= shared.go_back("conv_input_gradient", chain, inputs, wanted, settings)
+        # A graph would else run ahead along dx, and keep each layer's dy for the weights' turn.
+        of_weights = only(results, "dkernel", "dbias") if chain.is_trainable else {}
+        with backend.after(list(of_weights.values())):
+            results |= shared.go_back("conv_input_gradient", chain, inputs, wanted, settings)
     return results
 
 

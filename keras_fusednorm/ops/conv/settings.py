@@ -11,6 +11,7 @@ class ConvSettings(Windowed):
     groups: int = 1
     transposed: bool = False  # Then it takes no explicit padding.
     winograd: bool = True
+    is_trainable: bool = True  # It changes no result, only the order of the backward passes.
 
     def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
         if not self.transposed:

@@ -20,6 +20,8 @@ def forward(chain: Windowed, tensors: Tensors, wanted: Names, style: Style) -> T
 def _convolve(chain: Windowed, x: Tensor, kernel: Tensor) -> Tensor:
     """TensorFlow's takes only equal strides, and none beside a dilation. Slicing does the rest."""
     strides = (chain.rows.stride, chain.columns.stride)
+    if x.shape[1] == 1:  # In a sequence, any stride down gives the same one row.
+        strides = (chain.columns.stride,) * 2
     dilations = (chain.rows.dilation, chain.columns.dilation)
     if strides[0] == strides[1] and (strides == (1, 1) or dilations == (1, 1)):
         padding = "same" if chain.same else "valid"

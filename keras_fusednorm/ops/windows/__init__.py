@@ -36,7 +36,7 @@ def windows(rank: int, strides: Any, dilations: Any, padding: Padding | None) ->
     found = [
         Window(stride, dilation, *each("padding", pair, 2, 0)) for stride, dilation, pair in steps
     ]
-    return found if rank == 2 else [Window(found[0].stride), *found]
+    return found if rank == 2 else [Window(), *found]
 
 
 def as_images(x: Tensor, data_format: str) -> Tensor:
