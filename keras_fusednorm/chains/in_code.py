@@ -48,6 +48,7 @@ class Scope:
 
     def close(self) -> None:
         self._notes.close()
+        self.waiting.clear()
 
     def finish_earlier(self, layer: keras.Layer) -> None:
         self.waiting = [v for v in self.waiting if not v.is_taken and v.unfinished.norms]

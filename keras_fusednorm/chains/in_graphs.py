@@ -49,6 +49,13 @@ class Run:
         self._skips_calls = not is_laid_out and not backend.watches_every_layer()
 
     def outputs(self, inputs: Any) -> Any:
+        try:
+            return self._outputs(inputs)
+        finally:
+            # A value refers back to this pass, so its tensor would else wait for Python's collector.
+            self._values.clear()
+
+    def _outputs(self, inputs: Any) -> Any:
         for symbol, tensor in zip(self._plan.inputs, tree.flatten(inputs)):
             self._keep(symbol, tensor)
         for node in self._plan.nodes:

@@ -1,11 +1,16 @@
 """Chains in custom layers. Any other use of an inner value gives the stock result."""
 
+import gc
+import weakref
+
 import keras
 import numpy as np
 import pytest
 from keras import layers, ops
 
 import keras_fusednorm as kf
+from keras_fusednorm.backend import backend
+from keras_fusednorm.cli.bench import networks
 from tests.frameworks import BACKEND
 from tests.helpers import array, assert_close, normal, scramble, stack
 
@@ -181,3 +186,26 @@ def test_a_gradient_at_an_inner_value(monkeypatch):
         model.optimizer.learning_rate = 1e-3
     assert_close(fast(normal(X.shape)), stock(normal(X.shape)), 1e-4)
     assert_close(after_training(fast), after_training(stock), 1e-4)
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="only there does a step's memory hang on Python")
+@pytest.mark.parametrize("functional", [True, False])
+def test_a_step_leaves_no_tensor_for_the_collector(functional, monkeypatch):
+    model = kf.accelerate(networks.inverted_residual((6, 6, 3), functional), "native")
+    model.compile("sgd", "mse")
+    model.train_on_batch(x := array((2, 6, 6, 3)), y := array((2, 10)))
+    made, call_kernel = [], backend.call_kernel
+
+    def watched(*arguments):
+        results = call_kernel(*arguments)
+        images = (t for name, t in results.items() if name in ("y", "convolved", "dx"))
+        made.extend(weakref.ref(image.untyped_storage()) for image in images)
+        return results
+
+    monkeypatch.setattr(backend, "call_kernel", watched, raising=False)
+    gc.disable()
+    try:
+        model.train_on_batch(x, y)
+        assert len(made) > 20 and not any(image() is not None for image in made)
+    finally:
+        gc.enable()

@@ -75,4 +75,6 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
     alone = [words for words in chains if "convolution" not in words and "depthwise" not in words]
     assert sorted(chains) == sorted(convolutions + alone)
     assert not collections.Counter(alone) - collections.Counter(row.fused for row in rows)
-    assert sum(words.split(" + ").count("batch norm") for words in chains) == 13
+    # In Python code a convolution reads through the first norm before an Add asks for its tensor.
+    norms = sum(words.split(" + ").count("batch norm") for words in chains)
+    assert norms == (13 if functional else 14)

@@ -104,25 +104,50 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
   sink.fill(c.groups * strips.parts * parts, threads_worth_waking(work, threads), channels_of, task);
 }
 
-// The gradient of a correlation's kernel, given that of its target. A task sums a piece of the
-// kernel over a part of the positions.
+// A task sums a *piece* of the kernel over a *part* of the positions.
+struct GradientCuts {
+  ChannelCuts sources, targets;
+  Index depth, width, most_rows, blocks, pieces, parts;
+
+  template <class R>
+  GradientCuts(const Method<R>& method, Index most_sources, Index most_targets)
+      : sources(method.problem.sources, most_sources, kMaxLanes),
+        targets(method.problem.targets, most_targets, kPanel<R>) {
+    constexpr Index kOperandsInCache = 1 << 17;
+    depth = method.depth(sources.size);
+    width = round_up(targets.size, kLanes<R>);
+    most_rows = std::clamp<Index>(kOperandsInCache / (method.points * (depth + width)), 32, 128);
+    blocks = ceil_div(method.positions(), most_rows);
+    pieces = method.problem.groups * sources.parts * targets.parts;
+    // Each part costs a copy of the kernel, which a few blocks repay.
+    const Index blocks_in_part = pieces * (blocks / 4) < kEnoughTasks / 4 ? 2 : 4;
+    parts = std::clamp<Index>(blocks / blocks_in_part, 1, ceil_div(kEnoughTasks, pieces));
+  }
+
+  // The largest pieces that fit in the cache, and still make enough tasks.
+  template <class R>
+  static GradientCuts of(const Method<R>& method) {
+    constexpr Index kSumsInCache = 150000;
+    for (Index side = method.points == 1 ? 256 : 64;; side /= 2) {
+      const Index width = round_up(std::min(side, method.problem.targets), kLanes<R>);
+      const Index in_cache = kSumsInCache / (method.points * method.depth(1) * width);
+      const GradientCuts cuts(method, std::min(in_cache, side), side);
+      if (side == 64 || cuts.pieces * cuts.parts >= kEnoughTasks * 3 / 4) return cuts;
+    }
+  }
+};
+
+// The gradient of a correlation's kernel, given that of its target.
 template <class R>
 void kernel_gradient(const Method<R>& method, const Source<R>& source, const Source<R>& target,
                      R* dkernel, Index kernel_size, int threads) {
-  constexpr Index kSumsInCache = 150000, kOperandsInCache = 1 << 17;
   const Correlation& c = method.problem;
   const Index positions = method.positions(), points = method.points;
   if (positions == 0) return void(std::fill_n(dkernel, kernel_size, 0));
-  const ChannelCuts targets(c.targets, points == 1 ? 256 : 64, kPanel<R>);
-  const Index width = round_up(targets.size, kLanes<R>);
-  const Index most_sources = kSumsInCache / (points * method.depth(1) * width);
-  const ChannelCuts sources(c.sources, std::min<Index>(most_sources, 256), kMaxLanes);
-  const Index depth = method.depth(sources.size);
-  const Index most_rows = std::clamp<Index>(kOperandsInCache / (points * (depth + width)), 32, 128);
-  const Index blocks = ceil_div(positions, most_rows);
-  const Index pieces = c.groups * sources.parts * targets.parts;
-  // Each part costs a copy of the kernel, which a few blocks repay.
-  const Index parts = std::clamp<Index>(blocks / 4, 1, ceil_div(kEnoughTasks, pieces));
+  const GradientCuts cuts = GradientCuts::of(method);
+  const ChannelCuts &sources = cuts.sources, &targets = cuts.targets;
+  const Index depth = cuts.depth, width = cuts.width, most_rows = cuts.most_rows;
+  const Index blocks = cuts.blocks, pieces = cuts.pieces, parts = cuts.parts;
   const Scratch<R> partial(parts - 1, kernel_size, Fill::kNothing);
   threads = threads_worth_waking(positions * points * pieces * depth * width / 16, threads);
 

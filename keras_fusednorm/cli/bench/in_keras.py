@@ -35,9 +35,10 @@ def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
         return gradients.backward(backend, model, x, case.options.get("eager", False), jit)
     if "path" in case.options:
         y, loss = keras.tree.map_structure(keras.ops.zeros_like, model(x)), "mse"
+    elif case.options["name"] == "U-Net":
+        y, loss = keras.ops.ones((*case.shape[:3], 1)), "binary_crossentropy"
     else:
-        *each, classes = model(x).shape
-        y = keras.ops.convert_to_tensor(np.resize(np.arange(classes, dtype="int32"), each))
+        y = keras.ops.convert_to_tensor(np.arange(case.shape[0], dtype="int32") % 10)
         loss = "sparse_categorical_crossentropy"
     model.compile(keras.optimizers.SGD(1e-4), loss)
     return gradients.training(backend, model, x, y)

@@ -27,12 +27,14 @@ def _training(case: Case, x: torch.Tensor) -> Callable[[], Any]:
     model.to(_DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     x = x.transpose(1, 2).contiguous() if x.dim() == 3 else x  # `Conv1d` has no channels last.
-    batch, classes, *pixels = model(x).shape
-    labels = torch.randint(classes, (batch, *pixels), device=_DEVICE)
+    loss: Any = nn.functional.cross_entropy
+    labels = torch.arange(len(x), device=_DEVICE) % 10
+    if case.options["name"] == "U-Net":
+        loss, labels = nn.functional.binary_cross_entropy_with_logits, torch.ones_like(x[:, :1])
 
     def work() -> None:
         optimizer.zero_grad()
-        nn.functional.cross_entropy(model(x), labels).backward()
+        loss(model(x), labels).backward()
         optimizer.step()
 
     return work

@@ -46,7 +46,7 @@ def resnet18(shape: Shape) -> keras.Model:
 
 
 def unet(shape: Shape) -> keras.Model:
-    """It gives a class for each pixel."""
+    """It gives a probability for each pixel."""
     x = images = keras.Input(shape)
     skips = []
     for width in (16, 32, 64):
@@ -56,7 +56,7 @@ def unet(shape: Shape) -> keras.Model:
     for width in (64, 32, 16):
         x = layers.Concatenate()([layers.Conv2DTranspose(width, 2, 2)(x), skips.pop()])
         x = _unit(_unit(x, width), width)
-    return keras.Model(images, layers.Activation("softmax")(layers.Conv2D(2, 1)(x)))
+    return keras.Model(images, layers.Conv2D(1, 1, activation="sigmoid")(x))
 
 
 def signal(shape: Shape) -> keras.Model:

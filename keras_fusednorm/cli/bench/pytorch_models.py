@@ -192,7 +192,7 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
     "MNIST": _mnist,
     "CIFAR": _cifar,
     "ResNet18": _resnet18,
-    "U-Net": lambda: nn.Sequential(_Level(3, 16), nn.Conv2d(16, 2, 1)),
+    "U-Net": lambda: nn.Sequential(_Level(3, 16), nn.Conv2d(16, 1, 1)),
     "signal": _signal,
     "MobileNetV2": _mobilenet_v2,
     "EfficientNetB0": _efficientnet_b0,
