@@ -139,7 +139,7 @@ class Backend:
         raise NotImplementedError(self.why_no_kernels())
 
     def after(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
-        """The ops that are made inside it wait for these gradients, if a step is sure to read them."""
+        """Ops that are made inside it wait for these gradients, if a step is sure to read them."""
         return contextlib.nullcontext()
 
     def threads(self) -> int:

@@ -52,7 +52,7 @@ class Run:
         try:
             return self._outputs(inputs)
         finally:
-            # A value refers back to this pass, so its tensor would else wait for Python's collector.
+            # A value refers back to this pass, so its tensor would else wait for the collector.
             self._values.clear()
 
     def _outputs(self, inputs: Any) -> Any:

@@ -9,7 +9,7 @@ from keras_fusednorm.ops.windows.settings import Shape, Windowed
 class PoolSettings(Windowed):
     """It has no stage after it, and takes explicit padding only if it is not `same`."""
 
-    size: tuple[int, int] = (1, 1)
+    size: tuple[int, ...] = (1, 1)
     is_max: bool = True
 
     def output_shape(self, shape: Shape, kernel: Shape = ()) -> Shape:
