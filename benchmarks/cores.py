@@ -87,9 +87,7 @@ def main(suites: list[str]) -> None:
         slowest = max(times[16], key=times[16].__getitem__)
         own_gain = times[1][slowest] / times[16][slowest]
         cells = [*(f"{gain:.1f}x" for gain in gains), f"`{slowest}`, {own_gain:.1f}x"]
-        print(
-            f"| {case.kind.replace('model', '')} {case.label} | {' | '.join(cells)} |", flush=True
-        )
+        print(f"| {case.label} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":

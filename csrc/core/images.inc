@@ -66,6 +66,9 @@ class Source {
         stage_(stage && stage->exists() ? stage : nullptr),
         table_(stage_ ? stage_->table<R>() : Scratch<R>(kCoefficients, shape.channels)) {}
 
+  // If so, the channels that are read may run on into the next pixels.
+  bool is_plain() const { return !stage_; }
+
   // Puts pixel i at to + i * pitch, in whole vectors. A pixel outside the image is zero, whatever
   // the stage is.
   __attribute__((noinline)) void read(const Run& run, Channels channels, R* to, Index pitch) const {

@@ -139,8 +139,13 @@ class WindowedCall:
         norm = pending.norm
         if pending.residual is not None or (norm and not self.takes(norm)):
             return False
-        # Unless it has to measure first, the kernel before does all this for nothing as it writes.
-        if pending.producer and not (norm and norm.wants_moments and pending.producer.takes(norm)):
+        # The kernel before applies all this for nothing as it writes, unless it has to measure
+        # first. A lone rectifier is better read, since its gradient then needs no pass of its own.
+        is_measured = (
+            norm and norm.wants_moments and pending.producer and pending.producer.takes(norm)
+        )
+        is_rectifier = not norm and pending.activation.kind in ("relu", "leaky_relu")
+        if pending.producer and not (is_measured or is_rectifier):
             return False
         return self.takes_stage or not (norm or pending.activation != LINEAR)
 

@@ -26,7 +26,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"Data: {len(train[0]):,} training and {len(test[0]):,} test images from {source}")
 
     stock, ours = (network(arguments.network, shape, classes) for _ in range(2))
-    rows = explain(accelerate(ours, arguments.engine)).rows
+    explained = explain(accelerate(ours, arguments.engine)).rows
+    rows = [row for row in explained if row.engine != "stock"] or explained
     print(f"Engine: {rows[0].engine}, in {len(rows)} layers, on {keras.backend.backend()}\n")
     models = {"stock": stock, "accelerated": ours}
     runs = {name: _train(name, model, train, epochs) for name, model in models.items()}

@@ -268,3 +268,41 @@ def test_auto_leaves_a_layer_to_the_framework_where_that_wins(ran, monkeypatch):
     assert "half precision" in row_of((16, 16, 32), conv(dtype="mixed_bfloat16")).note
     monkeypatch.setenv(library.ISA_VARIABLE, "baseline")
     assert "AVX2" in row_of((16, 16, 32), conv()).note
+
+
+def test_inside_time_distributed():
+    model = scramble(stack((3, 6, 6, 4), layers.TimeDistributed(conv(activation="relu"))))
+    assert_accelerates(model, normal((2, 3, 6, 6, 4)), run=fastest, engine="native")
+
+
+def test_one_trace_serves_every_size():
+    stock, fast = (
+        scramble(stack((None, None, 3), conv(strides=2), layers.MaxPooling2D(), up(3, 2, "same")))
+        for _ in range(2)
+    )
+    kf.accelerate(fast)
+    for shape in ((2, 9, 12, 3), (1, 20, 5, 3), (3, 7, 7, 3)):
+        assert_close(fast.predict_on_batch(array(shape)), stock(array(shape)))
+
+
+@pytest.mark.skipif(BACKEND == "jax", reason="there the kernels are called as a trace is lowered")
+def test_a_frozen_kernel_gets_no_gradient_and_an_image_none(ran):
+    model = stack((6, 6, 3), conv(), conv(trainable=False))
+    kf.accelerate(model, "native").compile("sgd", "mse")
+    x, y = array((2, 6, 6, 3)), array((2, 6, 6, 20))
+    if BACKEND == "torch":
+        model.train_on_batch(x, y)
+        called = ran.kernels
+    else:
+        called = kernels_run_by(lambda: model.train_on_batch(x, y))
+    assert (called.count("conv_kernel_gradient"), called.count("conv_input_gradient")) == (1, 1)
+
+
+def kernels_run_by(step):
+    """Those that are left in TensorFlow's graph once it has been optimized."""
+    from tensorflow.python.eager import context
+
+    with context.collect_graphs(optimized=True) as graphs:
+        step()
+    kernels = (node for graph in graphs for node in graph.node if "Fusednorm" in node.op)
+    return [node.attr["signature"].s.decode().partition(";")[0] for node in kernels]

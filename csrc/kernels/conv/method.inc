@@ -16,6 +16,7 @@ struct Axis {
   std::vector<Tap> taps;  // By rising offset.
 
   Index size() const { return taps.size(); }
+  bool is_unbroken() const { return taps.back().offset - taps.front().offset == size() - 1; }
 
   static Axis forward(const Window& window) {
     Axis axis{window.outputs, 0, 1, window.stride, {}};
@@ -146,15 +147,35 @@ class Direct final : public Method<R> {
   // A tap's last vector runs over into the place of the next tap, which is read after it.
   void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to) const override {
     const Axis &down = problem.down, &across = problem.across;
+    const Index span = across.size() * channels.count;
+    const bool has_spans = source.is_plain() && channels.count == source.shape.channels &&
+                           across.size() > 1 && across.is_unbroken();
     this->each_stretch(block, block.end, [&](auto s) {
       R* place = to.at(0, s.first);
       for (const Tap& row : down.taps) {
-        for (const Tap& column : across.taps) {
-          const Run run{s.image, s.row * down.stride + row.offset,
-                        s.column * across.stride + column.offset, across.stride, s.count};
-          source.read(run, channels, place, to.row_pitch);
-          place += channels.count;
+        const auto run_of = [&](const Tap& column) {
+          return Run{s.image, s.row * down.stride + row.offset,
+                     s.column * across.stride + column.offset, across.stride, s.count};
+        };
+        const auto read_tap_by_tap = [&](Index begin, Index end) {
+          for (Index k = 0; begin < end && k < across.size(); ++k) {
+            source.read(run_of(across.taps[k]).part(begin, end), channels,
+                        place + begin * to.row_pitch + k * channels.count, to.row_pitch);
+          }
+        };
+        // Away from the border a row of taps lies side by side, which fills vectors even if an
+        // image has 1 or 3 channels.
+        const Index begin = has_spans ? run_of(across.taps.front()).inside(source.shape).first : 0;
+        const Index end = has_spans ? run_of(across.taps.back()).inside(source.shape).second : 0;
+        if (begin < end) {
+          source.read(run_of(across.taps.front()).part(begin, end), {0, span},
+                      place + begin * to.row_pitch, to.row_pitch);
+          read_tap_by_tap(0, begin);
+          read_tap_by_tap(end, s.count);
+        } else {
+          read_tap_by_tap(0, s.count);
         }
+        place += span;
       }
     });
   }

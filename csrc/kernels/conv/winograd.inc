@@ -233,8 +233,7 @@ inline double cost_of(const Correlation& c, Index tile_rows, Index tile_columns)
 }
 
 inline bool is_dense_window(const Axis& axis, Index taps) {
-  const bool is_unit = axis.step == 1 && axis.stride == 1 && axis.size() == taps;
-  return is_unit && axis.taps.back().offset - axis.taps.front().offset == taps - 1;
+  return axis.step == 1 && axis.stride == 1 && axis.size() == taps && axis.is_unbroken();
 }
 
 // The choice goes by the shape alone, so that a result never depends on timing.
