@@ -39,7 +39,15 @@ struct Stage {
       : Stage(activation_of(call, prefix),
               call.optional(prefix + "statistics", real, {4, channels}),
               call.optional(prefix + "gamma", real, {channels}),
-              call.optional(prefix + "beta", real, {channels}), channels) {}
+              call.optional(prefix + "beta", real, {channels}), channels) {
+    // A norm that no backward pass follows gives its moving moments as they are.
+    const Array mean = call.optional(prefix + "mean", real, {channels});
+    if (!mean) return;
+    const Array variance = call.input(prefix + "variance", real, {channels});
+    statistics = Statistics(mean.read(channels), variance.read(channels));
+    statistics.settle(real, call.number(prefix + "epsilon"));
+    normalizes = true;
+  }
 
   bool exists() const { return normalizes || activation.kind != Activation::kLinear; }
 

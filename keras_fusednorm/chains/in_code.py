@@ -5,7 +5,6 @@ made. The next rule reads through the note, and the framework never computes a t
 has read. Code that knows nothing of notes just uses the tensor.
 """
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -107,7 +106,7 @@ class Scope:
         call = self._call_of(function, [self.value_of(each, depth - 1) for each in operands])
         if not (result := self._attempt(call)):
             return None
-        note = _Note(dataclasses.replace(result, by_stock=lambda: tensor), result.has_kernel)
+        note = _Note(result._replace(by_stock=lambda: tensor), result.has_kernel)
         self._notes.attach(tensor, note, ())
         return note
 
@@ -133,13 +132,13 @@ class Scope:
         if not result.has_kernel:
             y = result.compute()
             if self._notes.drops_unread:
-                self._notes.attach(y, _Note(dataclasses.replace(result, by_stock=lambda: y)), ())
+                self._notes.attach(y, _Note(result._replace(by_stock=lambda: y)), ())
             return y
         assert result.norm is not None
         if result.norm.engine.name != "native":  # XLA finds such chains by itself.
             return result.compute()
         # What is kept must not keep the layer's input alive, which `by_stock` would.
-        result = dataclasses.replace(result, norm=result.norm.settled(result.source), by_stock=None)
+        result = result._replace(norm=result.norm.settled(result.source), by_stock=None)
         y = self._with_detour(call, result.compute(later=True))
         if self._notes.is_unread(y):
             self._notes.attach(y, _Note(result), result.tensors)

@@ -62,7 +62,8 @@ class Run:
             result = self._by_rule(node) if self._skips_calls else Declined()
             if isinstance(result, Declined):
                 result = self._by_keras(node)
-            results = [result] if isinstance(result, Pending) else tree.flatten(result)
+            is_single = isinstance(result, Pending) or backend.is_dense(result)
+            results = [result] if is_single else tree.flatten(result)
             for symbol, each in zip(node.outputs, results):
                 self._keep(symbol, each)
         return tree.map_structure(

@@ -1,6 +1,5 @@
 """What one layer hands to the next: a tensor, with the steps that are not yet applied to it."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
@@ -42,8 +41,7 @@ class Measured(NamedTuple):
     parts: tuple[Part, ...]  # What the kernel that measured it has computed.
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Pending:
+class Pending(NamedTuple):
     """`pad(activation(norm(source) + residual))`, where each step is optional."""
 
     source: Tensor  # With a `producer`, that one's input.
@@ -90,25 +88,21 @@ class Pending:
         return [tensor for tensor in found if tensor is not None]
 
     def then(self, part: Part, **steps: Any) -> "Pending":
-        return dataclasses.replace(self, parts=(*self.parts, part), **steps)
+        return self._replace(parts=(*self.parts, part), **steps)
 
     def grounded(self) -> "Pending":
         """The same value, with its producer run, so that the source is its true one."""
         if self.producer is None:
             return self
         if self.norm and self.norm.wants_moments and self.producer.takes(self.norm):
-            return dataclasses.replace(self, producer=None).on(self.producer.measure())
-        return dataclasses.replace(
-            self, source=self.producer.finish(None, LINEAR, ()), producer=None
-        )
+            return self._replace(producer=None).on(self.producer.measure())
+        return self._replace(source=self.producer.finish(None, LINEAR, ()), producer=None)
 
     def on(self, measured: Measured) -> "Pending":
         """Its norm takes the moments that came with the source."""
         assert self.norm is not None
         report.measured_for(measured.parts)
-        return dataclasses.replace(
-            self, source=measured.tensor, norm=self.norm.given(measured.moments)
-        )
+        return self._replace(source=measured.tensor, norm=self.norm.given(measured.moments))
 
     def compute(self, later: bool = False) -> Tensor:
         """With `later`, an eager framework does the work only if the result is read."""

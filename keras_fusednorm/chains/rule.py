@@ -118,7 +118,7 @@ class Rule:
         with internals.autocast_as(operation):
             result = self.apply(call)
         if isinstance(result, Pending):
-            return dataclasses.replace(result, by_stock=call.by_stock)
+            return result._replace(by_stock=call.by_stock)
         if isinstance(result, Declined) and result.why:
             for value in call.inputs:
                 report.note(value.unfinished.parts, f"{operation.name} is left: {result.why}")

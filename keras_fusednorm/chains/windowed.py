@@ -15,7 +15,7 @@ from keras_fusednorm.chains.rule import Call
 from keras_fusednorm.engines.base import Engine
 from keras_fusednorm.ops import activations, arguments, windows
 from keras_fusednorm.ops.activations import LINEAR, Activation
-from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Windowed
+from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Window, Windowed
 
 
 class Geometry(NamedTuple):
@@ -36,7 +36,7 @@ class Geometry(NamedTuple):
         return 1 if self.data_format == "channels_first" else self.rank + 1
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class WindowedCall:
     part: Part
     engine: Engine
@@ -46,19 +46,15 @@ class WindowedCall:
     before: Pending
     takes_stage: bool = True  # Whether it can apply a norm and an activation as it reads.
     takes_padding: bool = True
+    shape: Shape = ()  # The result's. Every later rule asks for it, so it is worked out once.
+
+    def __post_init__(self) -> None:
+        if len(self.shape) == 0:
+            self.shape = self._output_shape()
 
     @property
     def norm_before(self) -> NormCall | None:
         return self.before.norm
-
-    @property
-    def shape(self) -> Shape:
-        batch, *sizes, channels = self._bare_op().output_shape(
-            self._images_shape, self._kernel_shape
-        )
-        sizes = sizes[2 - self.geometry.rank :]
-        is_first = self.geometry.channel_axis == 1
-        return (batch, channels, *sizes) if is_first else (batch, *sizes, channels)
 
     @property
     def is_empty(self) -> bool:
@@ -83,7 +79,8 @@ class WindowedCall:
         return self._bare_op().why_slower(self._images_shape, self._kernel_shape)
 
     def reading(self, x: Value) -> "WindowedCall":
-        return dataclasses.replace(self, before=self._take(x))
+        self.before = self._take(x)
+        return self
 
     def followed_by(self, activation: activations.Function) -> Pending | Tensor:
         """With the layer's own activation."""
@@ -122,6 +119,14 @@ class WindowedCall:
     def _kernel_shape(self) -> Shape:
         return tuple(self.weights["kernel"].shape) if "kernel" in self.weights else ()
 
+    def _output_shape(self) -> Shape:
+        batch, *sizes, channels = self._bare_op().output_shape(
+            self._images_shape, self._kernel_shape
+        )
+        sizes = sizes[2 - self.geometry.rank :]
+        is_first = self.geometry.channel_axis == 1
+        return (batch, channels, *sizes) if is_first else (batch, *sizes, channels)
+
     def _take(self, x: Value) -> Pending:
         """As much of the input's pending steps as the kernel can apply."""
         pending = x.pending
@@ -151,6 +156,8 @@ class WindowedCall:
 
     def _report(self, after: Sequence[Part]) -> None:
         """Each norm's row has its own side, and this layer's has all."""
+        if report.current() is None:
+            return
         report.ran([part for part in self.before.parts if part.word != "padding"], self.engine.name)
         report.ran(after, self.engine.name)
         report.ran([*self.parts, *after], self.engine.name, only=self.part)
@@ -170,9 +177,9 @@ class WindowedCall:
         if geometry.padding == "causal":
             reach = geometry.dilation_rate[0] * (geometry.size[0] - 1)
             zeros = [(zeros[0][0] + reach, zeros[0][1])]
-        rows, columns = windows.windows(
-            geometry.rank, geometry.strides, geometry.dilation_rate, zeros
-        )
+        steps = zip(geometry.strides, geometry.dilation_rate, zeros)
+        moving = [Window(stride, dilation, *sides) for stride, dilation, sides in steps]
+        rows, columns = [Window(), *moving][-2:]
         return self.make_op(rows, columns, geometry.padding == "same", before, after, measures)
 
     def _run(self, norm: NormCall | None, activation: Activation, measures: bool) -> Tensors:

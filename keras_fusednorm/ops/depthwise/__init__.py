@@ -1,5 +1,6 @@
 """Depthwise convolution on tensors."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +10,8 @@ from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.depthwise.op import Depthwise
-from keras_fusednorm.ops.windows import Padding, as_images, like_input, windows
+from keras_fusednorm.ops.windows import Padding, as_images, like_input
+from keras_fusednorm.ops.windows.settings import Window
 
 
 @backend.untraced
@@ -52,13 +54,40 @@ def depthwise_conv(
         raise ValueError(f"`padding` must be 'valid', 'same' or pairs. Received: {padding!r}.")
     images = as_images(x, data_format)
     zeros = None if isinstance(padding, str) else padding
-    down, across = windows(len(x.shape) - 2, strides, dilation_rate, zeros)
+    down, across = _windows(len(x.shape) - 2, strides, dilation_rate, zeros)
     chain = Depthwise(down, across, padding == "same")
-    inputs = operands(chain, images, kernel, bias, len(x.shape))
+    inputs = _operands(chain, images, kernel, bias, len(x.shape))
     return like_input(engines.run(engine, chain, inputs, training)["y"], len(x.shape), data_format)
 
 
-def operands(chain: Depthwise, images: Tensor, kernel: Any, bias: Any, rank: int) -> Tensors:
+def _windows(rank: int, strides: Any, dilations: Any, padding: Padding | None) -> list[Window]:
+    """Those of the rows and the columns. A sequence is an image of one row."""
+
+    def each(name: str, value: Any, count: int, lowest: int) -> list[int]:
+        values = list(value) if isinstance(value, list | tuple) else [value] * count
+        if len(values) != count or not all(
+            isinstance(v, numbers.Integral) and int(v) >= lowest for v in values
+        ):
+            raise ValueError(
+                f"`{name}` must be {count} integers of at least {lowest}. Received: {value!r}."
+            )
+        return [int(v) for v in values]
+
+    padding = [(0, 0)] * rank if padding is None else padding
+    if len(padding) != rank:
+        raise ValueError(
+            f"`padding` must have a pair for each of {rank} axes. Received: {padding!r}."
+        )
+    steps = zip(
+        each("strides", strides, rank, 1), each("dilation_rate", dilations, rank, 1), padding
+    )
+    found = [
+        Window(stride, dilation, *each("padding", pair, 2, 0)) for stride, dilation, pair in steps
+    ]
+    return found if rank == 2 else [Window(), *found]
+
+
+def _operands(chain: Depthwise, images: Tensor, kernel: Any, bias: Any, rank: int) -> Tensors:
     dtype, channels = arguments.at_least_float32(arguments.dtype_of(images)), images.shape[3]
     kernel = arguments.as_tensor(kernel, dtype)
     expected = (*[None] * (rank - 2), channels, None)

@@ -9,7 +9,7 @@ from keras_fusednorm.ops.windows import kernel as shared
 @shared.in_full_precision
 def forward(chain: PoolSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x = tensors["x"]
-    results = shared.statistics(chain.before, tensors, x)
+    results = shared.statistics(chain.before, tensors, wanted)
     inputs = shared.operands(tensors | results, chain.before)
     outputs = {"y": Spec(chain.output_shape(x.shape), x.dtype)}
     return results | backend.call_kernel("pool_forward", inputs, outputs, _settings(chain))

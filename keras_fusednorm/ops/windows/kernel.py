@@ -26,9 +26,9 @@ def convolve(
     x, before, after = tensors["x"], chain.before, chain.after
     shape = chain.output_shape(x.shape, tensors["kernel"].shape)
     data, channels = Spec(shape, x.dtype), Spec(shape[3:], backend.real(x))
-    results = statistics(before, tensors, x)
+    results = statistics(before, tensors, wanted)
     if not after.measured and not chain.measures:
-        results |= statistics(after, tensors, None)
+        results |= statistics(after, tensors, wanted)
         outputs = only({"y": data, "convolved": data}, *wanted)
         inputs = operands(tensors | results, before, after) | only(tensors, "bias")
         return results | backend.call_kernel(name, inputs, outputs, settings)
@@ -79,12 +79,15 @@ def _images_as(tensors: Tensors, dtype: str) -> Tensors:
     return tensors | {name: as_tensor(x, dtype) for name, x in only(tensors, *_IMAGES).items()}
 
 
-def statistics(stage: Stage, tensors: Tensors, x: Tensor | None) -> Tensors:
-    if stage.norm is None:
+def statistics(stage: Stage, tensors: Tensors, wanted: Names) -> Tensors:
+    """Only the stage before is ever measured here. Given moments need this only for backward."""
+    if stage.norm is None or not (stage.measured or f"{stage.prefix}statistics" in wanted):
         return {}
     own = only(stage.own(tensors), *MOMENTS, "moving_mean", "moving_variance")
     if stage.measured:
-        found = kernel.forward(stage.norm, {"x": x, **own}, ("statistics", *_moving(stage.norm)))
+        found = kernel.forward(
+            stage.norm, {"x": tensors["x"], **own}, ("statistics", *_moving(stage.norm))
+        )
     else:  # Given statistics need only a tensor with their channels.
         found = kernel.forward(stage.norm.but(axis=0), {"x": own["mean"], **own}, ("statistics",))
     return stage.named(found)
@@ -95,7 +98,12 @@ def _moving(norm: Norm) -> Names:
 
 
 def operands(tensors: Tensors, *stages: Stage) -> Tensors:
-    return only(tensors, "x", "kernel", *(s.prefix + name for s in stages for name in CONSTANTS))
+    names = ["x", "kernel"]
+    for stage in stages:
+        has_statistics = f"{stage.prefix}statistics" in tensors
+        own = CONSTANTS if has_statistics else ("mean", "variance", "gamma", "beta")
+        names += [stage.prefix + name for name in own]
+    return only(tensors, *names)
 
 
 def stage_gradients(stage: Stage, own: Tensors, wanted: Names) -> Tensors:
@@ -117,6 +125,9 @@ def settings_of(chain: Windowed) -> dict[str, float]:
         **chain.before.activation.settings("in_"),
         **chain.after.activation.settings("out_"),
     }
+    for stage in (chain.before, chain.after):
+        if stage.norm:
+            settings[f"{stage.prefix}epsilon"] = stage.norm.epsilon
     for axis, (stride, dilation, before, after) in (("row", chain.rows), ("column", chain.columns)):
         settings |= {
             f"{axis}_stride": stride,
