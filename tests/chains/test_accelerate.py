@@ -319,3 +319,9 @@ def test_applications(name):
     expected = model(x)
     assert_close(kf.accelerate(model)(x), expected, 1e-3)
     assert engines_of(model) == {"native"}
+
+
+def test_a_shared_norm_moves_its_averages_for_each_call():
+    norm = layers.BatchNormalization(momentum=0.5)
+    model = functional(lambda x: layers.ReLU()(norm(2 * x)) * layers.ReLU()(norm(x + 3)))
+    assert_accelerates(model, normal((6, 3)))

@@ -159,6 +159,11 @@ CHAINS = {
         lambda: [layers.ZeroPadding2D(1), layers.MaxPooling2D(3, 2)],
         "padding + pooling",
     ),
+    "padded, then same": (
+        lambda: [layers.ZeroPadding2D(1), layers.AveragePooling2D(3, 2, "same")],
+        "pooling",
+    ),
+    "padded, then transposed": (lambda: [layers.ZeroPadding2D(1), up(3, 2)], "convolution"),
     "max, gaps": (lambda: [layers.MaxPooling2D((1, 2), (2, 3))], "pooling"),
     "average": (lambda: [layers.ReLU(), layers.AveragePooling2D(3, 2)], "relu + pooling"),
     "average, same": (lambda: [layers.AveragePooling2D((3, 2), 1, "same")], "pooling"),
