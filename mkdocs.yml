@@ -24,7 +24,7 @@ nav:
   - choosing.md
   - recipes.md
   - faq.md
-  - Speed: [accelerate.md, models.md, engines.md, performance.md]
+  - Speed: [accelerate.md, transformers.md, models.md, engines.md, performance.md]
   - Layers:
       [batch-norm.md, group-norm.md, layer-norm.md, lrn.md, packed-layers.md, gradient-normalization.md, cudnn.md]
   - Files: [checkpoints.md, old-models.md, pytorch.md, formats.md]

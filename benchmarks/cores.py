@@ -91,4 +91,4 @@ def main(suites: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or ["everyday", "mobile"])
+    main(sys.argv[1:] or ["everyday", "mobile", "encoders"])

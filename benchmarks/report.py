@@ -16,8 +16,9 @@ from keras_fusednorm.cli.bench.suites import NOT_RIVALS
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
-WHOLE_STEPS = ("everyday", "mobile", "more_mobile", "convnext", "subclassed", "models")
-CHARTED = ("MobileNetV2", "ResNet18", "U-Net", "transformer")
+WHOLE_STEPS = ("everyday", "mobile", "more_mobile", "convnext", "subclassed")
+WHOLE_STEPS += ("encoders", "models", "tabular")
+CHARTED = ("MobileNetV2", "ResNet18", "U-Net", "BERT-like")
 GREY, RED, BLUE = "#a8adb4", "#d00000", "#35618f"
 CLEAR_LOSS = 0.9  # A ratio nearer to 1 is within the noise.
 

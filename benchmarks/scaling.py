@@ -28,9 +28,13 @@ def step(kernel: Callable[..., Any], x: tf.Tensor, **options: Any) -> tf.Tensor:
     return tape.gradient(y, x, x)
 
 
-def cost(kernel: Callable[..., Any], samples: int) -> tuple[float, int]:
+def causal_attention(x: tf.Tensor) -> tf.Tensor:
+    return kf.ops.attention(x, x, x, is_causal=True)
+
+
+def cost(kernel: Callable[..., Any], shape: tuple[int, ...]) -> tuple[float, int]:
     """Seconds, and the peak of TensorFlow's allocator."""
-    x = tf.random.normal((samples, 64, 64, 128))
+    x = tf.random.normal(shape)
     tf.config.experimental.reset_memory_stats("CPU:0")
     seconds = min(timeit.repeat(lambda: step(kernel, x), number=1, repeat=7))
     return seconds, tf.config.experimental.get_memory_info("CPU:0")["peak"]
@@ -49,8 +53,12 @@ def main() -> None:
     for engine in ("native", "xla"):
         first, then = growth(engine, range(2, 102)), growth(engine, range(102, 1102))
         print(f"{engine}: 100 shapes take {first:.0f} MiB, and the next 1,000 take {then:.0f} MiB")
-    for name, kernel in KERNELS.items():
-        small, large = cost(kernel, 32), cost(kernel, 320)
+    cases = {
+        name: (kernel, (32, 64, 64, 128), (320, 64, 64, 128)) for name, kernel in KERNELS.items()
+    }
+    cases["attention"] = causal_attention, (1, 1024, 4, 32), (1, 10240, 4, 32)
+    for name, (kernel, *shapes) in cases.items():
+        small, large = (cost(kernel, shape) for shape in shapes)
         time, memory = (after / before for before, after in zip(small, large))
         print(f"{name}: 10x the input takes {time:.1f}x the time and {memory:.1f}x the memory")
 

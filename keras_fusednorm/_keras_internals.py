@@ -6,7 +6,7 @@ tests/test_keras_internals.py has a test for each, which fails when Keras change
 import collections
 import contextlib
 from collections.abc import Callable, Collection, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -443,3 +443,36 @@ def h5_paths(root: keras.Layer) -> dict[int, str]:
 
     visit(root, "")
     return paths
+
+
+# ---- Attention
+
+ATTEND = "_compute_attention"  # The method between an attention layer's projections.
+
+
+class AttentionParts(NamedTuple):
+    scale: float
+    softmax: keras.Layer
+    dropout: keras.Layer
+    has_dropout: bool
+    returns_scores: bool  # Some of Keras's layers keep this from their call, and pass no argument.
+
+
+def attention_of(layer: keras.Layer) -> AttentionParts | None:
+    """None if a subclass, or Keras, has changed anything from the scores to their weighted sum."""
+    is_grouped = isinstance(layer, keras.layers.GroupQueryAttention)
+    stock = keras.layers.GroupQueryAttention if is_grouped else keras.layers.MultiHeadAttention
+    for name in (ATTEND, "_masked_softmax", "_build_attention"):
+        if getattr(type(layer), name, None) is not getattr(stock, name, None):
+            return None
+    if "_masked_softmax" in vars(layer):
+        return None
+    scale = getattr(
+        layer, "_inverse_sqrt_head_dim" if is_grouped else "_inverse_sqrt_key_dim", None
+    )
+    softmax, dropout = getattr(layer, "_softmax", None), getattr(layer, "_dropout_layer", None)
+    is_known = (type(softmax), type(dropout)) == (keras.layers.Softmax, keras.layers.Dropout)
+    if not (is_known and isinstance(scale, float) and hasattr(stock, ATTEND)):
+        return None
+    returns_scores = bool(getattr(layer, "_return_attention_scores", False))
+    return AttentionParts(scale, softmax, dropout, layer.dropout > 0, returns_scores)

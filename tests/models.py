@@ -47,8 +47,10 @@ def functional(body, shape=(3,), dtype=None):
 
 
 def rows_of(model):
-    """Those of `explain`, but for dense convolutions and pooling, whose engine goes by size."""
-    by_size = (keras.layers.Conv2D, keras.layers.MaxPooling2D, keras.layers.AveragePooling2D)
+    """Those of `explain`, but for the layers whose engine goes by size."""
+    layers = keras.layers
+    by_size = (layers.Conv2D, layers.MaxPooling2D, layers.AveragePooling2D)
+    by_size += (layers.Dense, layers.EinsumDense)
     paths = {path for path, layer in walk(model) if type(layer) in by_size}
     return [row for row in kf.explain(model).rows if row.layer not in paths]
 

@@ -161,3 +161,41 @@ def _taps(x, size, strides, dilations, padding):
         taps[tap] = slice(None), *(slice(t * d, t * d + (n - 1) * s + 1, s) for t, d, n, s in steps)
     inside = (slice(before, before + n) for (before, _), n in zip(padding, x.shape[1:]))
     return padded, taps, (slice(None), *inside)
+
+
+def attention(
+    query, key, value, bias=None, mask=None, scale=None, is_causal=False,
+    attn_logits_soft_cap=None, factors=1.0,
+):  # fmt: skip
+    """y, and a function from dy to the gradients. Dropout multiplies the weights by `factors`."""
+    query, key, value = (wide(x).transpose(0, 2, 1, 3) for x in (query, key, value))
+    group, scale = query.shape[1] // key.shape[1], scale or query.shape[3] ** -0.5
+    key, value = np.repeat(key, group, 1), np.repeat(value, group, 1)
+    scores, slope = scale * query @ key.swapaxes(2, 3), 1
+    if cap := attn_logits_soft_cap:
+        scores, slope = cap * np.tanh(scores / cap), np.cosh(scores / cap) ** -2
+    seen = np.ones(scores.shape, bool) & (True if mask is None else mask)
+    seen = np.tril(seen) if is_causal else seen
+    scores = np.where(seen, scores + (0 if bias is None else wide(bias)), -1e300)
+    weights = np.exp(scores - scores.max(3, keepdims=True))
+    weights /= weights.sum(3, keepdims=True)
+
+    def by_key_head(x):
+        return x.reshape(len(x), -1, group, *x.shape[2:]).sum(2).transpose(0, 2, 1, 3)
+
+    def backward(dy):
+        dy = wide(dy).transpose(0, 2, 1, 3)
+        dweights = factors * (dy @ value.swapaxes(2, 3))
+        dscores = seen * weights * (dweights - (weights * dweights).sum(3, keepdims=True))
+        dproducts = scale * slope * dscores
+        gradients = [
+            (dproducts @ key).transpose(0, 2, 1, 3),
+            by_key_head(dproducts.swapaxes(2, 3) @ query),
+            by_key_head((factors * weights).swapaxes(2, 3) @ dy),
+        ]
+        if bias is not None:
+            axes = tuple(axis for axis, size in enumerate(bias.shape) if size == 1)
+            gradients.append(dscores.sum(axes, keepdims=True))
+        return gradients
+
+    return (factors * weights @ value).transpose(0, 2, 1, 3), backward

@@ -11,6 +11,7 @@ import keras_fusednorm as kf
 from keras_fusednorm.cli import demo
 from tests.frameworks import BACKEND
 from tests.helpers import DATA, ROOT, array, assert_close, assert_same, scramble
+from tests.models import engines_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOWNLOADS = "hf_hub_download"
@@ -89,7 +90,7 @@ def test_timms_classifier_gives_its_features_and_fine_tunes_under_a_new_head(pre
     model, x = pretrained["classifier"], array((4, 64, 64, 3))
     assert_close(pretrained["resnet"](x), np.load(DATA / "timm_resnet18.npy"), 1e-4)
     losses = model.fit(x, np.arange(4), epochs=4, verbose=0).history["loss"]
-    assert losses[-1] < losses[0] and "stock" not in {row.engine for row in kf.explain(model).rows}
+    assert losses[-1] < losses[0] and "stock" not in engines_of(model)
     original = pretrained["hf_hub_download"]("timm/resnet18.a1_in1k", "model.safetensors")
     state = kf.to_state_dict(model, {"": "resnet", "fc": "head"})
     assert state.keys() == safetensors.numpy.load_file(original).keys()
@@ -105,9 +106,9 @@ def test_bert_gives_the_outputs_of_transformers_and_goes_back(pretrained):
     with torch.no_grad():
         expected = net(torch.tensor(ids), torch.tensor(mask))
     inputs = [ids, np.tile(np.arange(5, dtype="int32"), (2, 1)), np.zeros_like(ids), mask]
-    assert_close(
-        bert(inputs), [expected.last_hidden_state.numpy(), expected.pooler_output.numpy()], 1e-4
-    )
+    expected = [expected.last_hidden_state.numpy(), expected.pooler_output.numpy()]
+    assert_close(bert(inputs), expected, 1e-4)
+    assert_close(kf.accelerate(bert).predict_on_batch(inputs), expected, 1e-4)
     state = kf.to_state_dict(bert, pretrained["rename"])
     assert state.keys() == net.state_dict().keys()
     assert_same(

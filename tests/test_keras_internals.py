@@ -121,6 +121,19 @@ def test_copies():
     assert_close(blank(array((1, 2))), dense(array((1, 2))))
 
 
+@pytest.mark.parametrize("kind", [layers.MultiHeadAttention, layers.GroupQueryAttention])
+def test_attention(kind):
+    layer = kind(2, 16, dropout=0.5) if kind is layers.MultiHeadAttention else kind(16, 2, 1, 0.5)
+    x, seen = array((1, 3, 4)), []
+    layer(x, x)
+    inside = internals.attention_of(layer)
+    assert (inside.scale, inside.dropout.rate, inside.has_dropout) == (0.25, 0.5, True)
+    stock = getattr(layer, internals.ATTEND)
+    vars(layer)[internals.ATTEND] = lambda *a, **k: seen.append(a[0].shape) or stock(*a, **k)
+    layer(x, x)
+    assert list(map(tuple, seen)) == [(1, 3, 2, 16)]
+
+
 def test_files():
     model = stack((3, 2), Block(), layers.Bidirectional(layers.GRU(2)))
     internals.save_model(model, archive := io.BytesIO())

@@ -114,6 +114,10 @@ Array Call::optional(std::string_view name, DType dtype, const Shape& shape) {
   return position(signature_.inputs, name) < 0 ? Array{} : input(name, dtype, shape);
 }
 
+Array Call::optional(std::string_view name, DType dtype) {
+  return position(signature_.inputs, name) < 0 ? Array{} : input(name, dtype, input(name).shape);
+}
+
 bool Call::wants(std::string_view output) const {
   return position(signature_.outputs, output) >= 0;
 }

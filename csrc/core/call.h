@@ -63,6 +63,7 @@ class Call {
   Array input(std::string_view name);
   Array input(std::string_view name, DType dtype, const Shape& shape);
   Array optional(std::string_view name, DType dtype, const Shape& shape);
+  Array optional(std::string_view name, DType dtype);  // Of any shape.
   bool wants(std::string_view output) const;
   // Absent unless it is wanted. It may take over the memory of a `reusable` input.
   Array output(std::string_view name, DType dtype, const Shape& shape,

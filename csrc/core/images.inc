@@ -157,12 +157,12 @@ class Sink {
 };
 
 // A forward pass writes its result plus a bias to `plain`, and that after a stage to `staged`.
-// Either may be null.
+// Either may be null. A `residual` is added between the stage's norm and its activation.
 template <class R>
 class ResultSink final : public Sink<R> {
  public:
   ResultSink(const ImageShape& shape, const Array& bias, R* plain, bool measures = false,
-             const Stage* stage = nullptr, R* staged = nullptr)
+             const Stage* stage = nullptr, R* staged = nullptr, const R* residual = nullptr)
       : Sink<R>(shape),
         moments(measures ? shape.channels : 0),
         bias_(channel_values<R>(bias, shape.channels, 0)),
@@ -170,6 +170,7 @@ class ResultSink final : public Sink<R> {
         stage_(stage),
         plain_(plain),
         staged_(staged),
+        residual_(residual),
         measures_(measures) {}
 
   void write(const Run& run, Channels channels, const R* from, Index pitch,
@@ -185,9 +186,11 @@ class ResultSink final : public Sink<R> {
       });
     }
     if (R* to = staged_) {
+      const R* residual = residual_;
       with_activation<R>(stage_->activation, [&](auto activation) FUSEDNORM_INLINE {
         pixels.each(table, table_.pitch(), [=](Index i, Index v, auto at, auto k) FUSEDNORM_INLINE {
-          at.write(to, through_stage(value(i, v, at), activation, k));
+          const Vec<R> z = normalized(value(i, v, at) - k[kCenter], k);
+          at.write(to, activation.value(residual ? z + at.read(residual) : z));
         });
       });
     }
@@ -234,6 +237,7 @@ class ResultSink final : public Sink<R> {
   const Scratch<R> bias_, table_;
   const Stage* const stage_;
   R *const plain_, *const staged_;
+  const R* const residual_;
   const bool measures_;
 };
 

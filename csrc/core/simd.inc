@@ -152,6 +152,31 @@ FUSEDNORM_INLINE inline Real<T> load_one(const T* from) {
   else return *from;
 }
 
+// An element of a boolean tensor. Any value but zero is true.
+using Flag = std::uint8_t;
+
+// Zero in each lane whose flag is false.
+template <class R, class Lanes>
+FUSEDNORM_INLINE inline Vec<R> load_flags(const Flag* from, Lanes lanes) {
+  if constexpr (!std::is_same_v<Lanes, Full>) {
+    Flag padded[kMaxLanes] = {};
+    std::memcpy(padded, from, lanes);
+    return load_flags<R>(padded, Full{});
+  }
+  if constexpr (std::is_same_v<R, float>) {
+#if FUSEDNORM_VECTOR_BYTES == 64
+    const __m512i words = _mm512_maskz_cvtepu8_epi32(0xffff, load_bits<__m128i>(from, Full{}));
+    return __builtin_convertvector((Ints)words, Floats);
+#elif FUSEDNORM_VECTOR_BYTES == 32
+    const __m128i bytes = _mm_cvtsi64_si128(load_bits<std::int64_t>(from, Full{}));
+    return __builtin_convertvector((Ints)_mm256_cvtepu8_epi32(bytes), Floats);
+#endif
+  }
+  Vec<R> flags{};
+  for (Index i = 0; i < kLanes<R>; ++i) flags[i] = from[i];
+  return flags;
+}
+
 // The value that a store would keep.
 template <class T>
 FUSEDNORM_INLINE inline Vec<T> rounded(Vec<T> v) {
@@ -226,18 +251,26 @@ FUSEDNORM_INLINE inline V keep_first(V v, Index lanes) {
   return load(kPositions) < static_cast<R>(lanes) ? v : V{};
 }
 
-template <class R, int kBytes = kVectorBytes>
-FUSEDNORM_INLINE inline R sum_lanes(const void* lanes) {
+// Folds a vector in half, again and again.
+template <class R, bool kTakesMax, int kBytes = kVectorBytes>
+FUSEDNORM_INLINE inline R fold_lanes(const void* lanes) {
   if constexpr (kBytes == sizeof(R)) {
     return load_bits<R>(lanes, Full{});
   } else {
     typedef R Part __attribute__((vector_size(kBytes / 2)));
     Part halves[2];
     std::memcpy(halves, lanes, kBytes);
-    const Part sum = halves[0] + halves[1];
-    return sum_lanes<R, kBytes / 2>(&sum);
+    const Part larger = halves[0] > halves[1] ? halves[0] : halves[1];
+    const Part folded = kTakesMax ? larger : halves[0] + halves[1];
+    return fold_lanes<R, kTakesMax, kBytes / 2>(&folded);
   }
 }
+
+template <class R>
+FUSEDNORM_INLINE inline R sum_lanes(const void* lanes) { return fold_lanes<R, false>(lanes); }
+
+template <class R>
+FUSEDNORM_INLINE inline R max_lanes(const void* lanes) { return fold_lanes<R, true>(lanes); }
 
 // Lane i of the result is lane kLane[i] of a and b laid end to end.
 template <std::size_t... kLane, class V>

@@ -5,6 +5,9 @@
 
 namespace fusednorm {
 
+// A loop is cut into about this many tasks, whatever the threads, so that no sum depends on them.
+constexpr Index kEnoughTasks = 64;
+
 // Each thread starts on its own stretch of the tasks, the same one in every loop of that length.
 // A second pass runs its stretch backward, to begin with what the first left in the cache.
 enum class Order { kForward, kBackward };

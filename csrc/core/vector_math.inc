@@ -48,6 +48,23 @@ FUSEDNORM_INLINE inline Floats tanh(Floats x) {
   return x2 < 0.09f ? series * x2 * x + x : 1.0f - 2.0f / (exp(x + x) + 1.0f);
 }
 
+// The share of a standard normal distribution that lies below z, to within 1e-7, by formula 26.2.17
+// of Abramowitz and Stegun. `density` is that distribution's at z.
+FUSEDNORM_INLINE inline Floats normal_share(Floats z, Floats density) {
+  const Floats t = 1.0f / (1.0f + 0.2316419f * (Floats)((Words)z & 0x7fffffff));
+  Floats series = t * 1.330274429f - 1.821255978f;
+  series = series * t + 1.781477937f;
+  series = series * t - 0.356563782f;
+  series = series * t + 0.319381530f;
+  const Floats tail = series * t * density;
+  return z < 0 ? tail : 1.0f - tail;
+}
+
+inline Doubles normal_share(Doubles z, Doubles) {
+  for (int i = 0; i < kLanes<double>; ++i) z[i] = std::erfc(z[i] * -M_SQRT1_2) / 2;
+  return z;
+}
+
 inline Doubles exp(Doubles x) {
   for (int i = 0; i < kLanes<double>; ++i) x[i] = std::exp(x[i]);
   return x;

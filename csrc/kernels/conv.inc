@@ -2,10 +2,12 @@
 //
 // A transposed convolution is the gradient of an ordinary one from its output to its input. So both
 // are told here by the *wide* image that the window moves over, and the *narrow* one that it gives.
+// With a kernel of rank 2 it is a dense layer: each row of x, of any rank, is an image of one pixel.
 
 #include "kernels/conv/method.inc"
 #include "kernels/conv/winograd.inc"
 #include "kernels/conv/products.inc"
+#include "kernels/conv/few_rows.inc"
 
 class Conv {
  public:
@@ -13,21 +15,27 @@ class Conv {
       : x(call.input("x")),
         kernel(checked_kernel(call, x)),
         is_transposed(call.flag("transposed")),
+        images_(is_dense() ? Shape{product(x.shape, 0, x.shape.size() - 1), 1, 1, x.shape.back()}
+                           : x.shape),
+        taps_(is_dense() ? Shape{1, 1, kernel.shape[0], kernel.shape[1]} : kernel.shape),
         groups_(call.integer("groups", 1, 1 << 24)),
-        down_(window(call, "row", x.shape[1], kernel.shape[0])),
-        across_(window(call, "column", x.shape[2], kernel.shape[1])),
+        down_(window(call, "row", images_[1], taps_[0])),
+        across_(window(call, "column", images_[2], taps_[1])),
         allows_winograd_(call.flag("winograd")),
         threads_(call.threads()) {
-    wide_ = {x.shape[0], down_.size, across_.size, kernel.shape[2] * groups_};
-    narrow_ = {x.shape[0], down_.outputs, across_.outputs, kernel.shape[3]};
-    require(narrow_.channels % groups_ == 0 && input().whole() == x.shape,
+    wide_ = {images_[0], down_.size, across_.size, taps_[2] * groups_};
+    narrow_ = {images_[0], down_.outputs, across_.outputs, taps_[3]};
+    require(narrow_.channels % groups_ == 0 && input().whole() == images_,
             "The channels of `x` and of `kernel` do not fit each other, or `groups`.");
-    output_shape = output().whole();
+    output_shape = is_dense() ? x.shape : output().whole();
+    output_shape.back() = output().channels;
     // Where each pixel stands by itself, all of them are one long row.
     const auto is_pointwise = [](const Window& w) {
       return w.taps == 1 && w.stride == 1 && w.outputs == w.size;
     };
-    if (is_pointwise(down_) && is_pointwise(across_) && wide_.pixels() > 0) {
+    is_one_row_ = is_pointwise(down_) && is_pointwise(across_) && wide_.pixels() > 0;
+    require(!is_dense() || is_one_row_ || x.size() == 0, "A dense layer has no window.");
+    if (is_one_row_) {
       across_.size = across_.outputs = wide_.columns = narrow_.columns = wide_.pixels();
       down_.size = down_.outputs = wide_.rows = narrow_.rows = wide_.images = narrow_.images = 1;
     }
@@ -42,7 +50,10 @@ class Conv {
     const auto run_one = [&](const Correlation& c) {
       correlate(*choose_method<R>(c, allows_winograd_), source, kernel.as<const R>(), sink, threads_);
     };
-    if (backward == is_transposed) return run_one(narrowing());
+    if (backward == is_transposed) {
+      if (!is_one_row_ || groups_ > 1 || wide_.pixels() > kFewRows) return run_one(narrowing());
+      return multiply_few_rows(source, kernel.as<const R>(), sink, threads_);
+    }
     for (Index row = 0; row < std::min(down_.stride, down_.size); ++row) {
       for (Index column = 0; column < std::min(across_.stride, across_.size); ++column) {
         run_one(widening(row, column));
@@ -64,11 +75,15 @@ class Conv {
  private:
   static Array checked_kernel(Call& call, const Array& x) {
     const Array kernel = call.input("kernel");
-    require(x.shape.size() == 4 && kernel.shape.size() == 4 && kernel.size() > 0,
-            "`x` and `kernel` must have rank 4, and `kernel` must not be empty.");
+    const Index rank = kernel.shape.size();
+    require((rank == 2 && !x.shape.empty()) || (rank == 4 && x.shape.size() == 4),
+            "`x` and `kernel` must have rank 4, or `kernel` rank 2.");
+    require(kernel.size() > 0, "`kernel` must not be empty.");
     require(x.dtype == x.real(), "`x` must be float32 or float64.");
     return call.input("kernel", x.dtype, kernel.shape);
   }
+
+  bool is_dense() const { return kernel.shape.size() == 2; }
 
   Window window(const Call& call, const std::string& axis, Index size, Index taps) const {
     if (!is_transposed) return Window(call, axis, size, taps);
@@ -80,10 +95,10 @@ class Conv {
   }
 
   Correlation narrowing() const {
-    const Index sources = kernel.shape[2], filters = kernel.shape[3], targets = filters / groups_;
+    const Index sources = taps_[2], filters = taps_[3], targets = filters / groups_;
     const Index column_pitch = sources * filters;
     return {wide_.images, Axis::forward(down_), Axis::forward(across_), groups_, sources, targets,
-            kernel.shape[1] * column_pitch, column_pitch, targets, filters, 1};
+            taps_[1] * column_pitch, column_pitch, targets, filters, 1};
   }
 
   Correlation widening(Index row_phase, Index column_phase) const {
@@ -95,11 +110,13 @@ class Conv {
     return c;
   }
 
+  const Shape images_, taps_;  // The shapes of x and of the kernel, with four axes.
   const Index groups_;
   Window down_, across_;
   const bool allows_winograd_;
   const int threads_;
   ImageShape wide_, narrow_;
+  bool is_one_row_;
 };
 
 // `convolved` is the convolution plus the bias, and `y` is that after the `out_` stage.
@@ -110,13 +127,15 @@ inline void conv_forward(Call& call) {
   const Index filters = p.output().channels;
   const Stage in(call, "in_", real, p.input().channels), out(call, "out_", real, filters);
   const Array bias = call.optional("bias", real, {filters});
+  const Array residual = call.optional("out_residual", real, p.output_shape);
   const Array convolved = call.output("convolved", real, p.output_shape);
   const Array y = call.output("y", real, p.output_shape);
   const bool measures = call.wants("mean");
   require(convolved || (y && !measures), "Ask for `convolved`, or for `y` alone.");
   with_real(real, [&](auto r) {
     using R = decltype(r);
-    ResultSink<R> sink(p.output(), bias, convolved.as<R>(), measures, &out, y.as<R>());
+    ResultSink<R> sink(p.output(), bias, convolved.as<R>(), measures, &out, y.as<R>(),
+                       residual.as<R>());
     p.run(Source<R>(p.x.as<R>(), p.input(), &in), sink, false);
     if (measures) sink.moments.template write<R>(call, convolved);
   });

@@ -20,7 +20,7 @@ class LrnKernel {
  public:
   static void run(const Lrn& p, int threads) {
     const Cuts cuts(p);
-    const Index tasks = std::min<Index>(cuts.chunks, 64);
+    const Index tasks = std::min<Index>(cuts.chunks, kEnoughTasks);
     threads = threads_worth_waking(4 * p.outer * p.channels * p.inner, threads);
     parallel_for(tasks, threads, Order::kForward, [&](Index task) {
       const Scratch<R> buffers(3, cuts.span + 2 * cuts.margin);

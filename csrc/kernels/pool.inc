@@ -104,7 +104,7 @@ template <class R, class Visit>
 void each_tile(Sink<R>& sink, Index height, Index width, int threads, const Visit& visit) {
   const ImageShape& s = sink.shape;
   const Index down = ceil_div(s.rows, height), across = ceil_div(s.columns, width);
-  const Index tiles = s.images * down * across, tasks = std::min<Index>(tiles, 64);
+  const Index tiles = s.images * down * across, tasks = std::min<Index>(tiles, kEnoughTasks);
   const auto all_channels = [&](Index) { return Channels{0, s.channels}; };
   sink.fill(tasks, threads, all_channels, [&](Index task, Tally<R>& tally) {
     const Share own(tiles, task, tasks);

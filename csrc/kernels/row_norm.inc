@@ -19,8 +19,8 @@ struct RowNorm {
     statistics.push_back(3);
   }
 
-  Index tasks(Index least_rows, Index most) const {
-    return std::clamp<Index>(std::min(rows / least_rows, rows * width >> 15), 1, most);
+  Index tasks(Index least_rows) const {
+    return std::clamp<Index>(std::min(rows / least_rows, rows * width >> 14), 1, kEnoughTasks);
   }
 };
 
@@ -47,6 +47,23 @@ FUSEDNORM_INLINE inline std::pair<R, R> sum_row(Index width, const Step& step) {
   return {static_cast<R>(first), static_cast<R>(second)};
 }
 
+// Dropout on `pre_add`, if `kept` is there.
+template <class R>
+struct Dropout {
+  const Flag* kept;
+  R boost;
+
+  Dropout(Call& call, const Array& x)
+      : kept(call.optional("kept", DType::kBool, x.shape).as<Flag>()),
+        boost(1 / (1 - call.number("rate"))) {}
+
+  template <class Lanes>
+  FUSEDNORM_INLINE Vec<R> operator()(Vec<R> v, Index at, Lanes lanes) const {
+    if (!kept) return v;
+    return load_flags<R>(kept + at, lanes) != 0 ? v * boost : Vec<R>{};
+  }
+};
+
 template <class T>
 struct RowNormForward {
   using R = Real<T>;
@@ -58,6 +75,7 @@ struct RowNormForward {
   T *y, *sum;
   R* statistics;
   bool stream;
+  Dropout<R> dropout;
 
   // The loop takes its problem by value, so that the compiler knows no store can change it.
   static void run(const RowNormForward p, Share rows) {
@@ -69,7 +87,8 @@ struct RowNormForward {
         each_vector<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
           prefetch(p.pre_add, at + j + lead);
           prefetch(p.sum, at + j + lead);
-          store(p.sum + at + j, load(p.x + at + j, n) + load(p.pre_add + at + j, n), n);
+          const Vec<R> added = p.dropout(load(p.pre_add + at + j, n), at + j, n);
+          store(p.sum + at + j, load(p.x + at + j, n) + added, n);
         });
       }
       const T* x = (p.pre_add ? p.sum : p.x) + at;
@@ -109,8 +128,9 @@ struct RowNormBackward {
   Index width;
   const T *dy, *dsum, *x;
   const R *gamma, *statistics;
-  T* dx;
+  T *dx, *dpre_add;
   bool stream;
+  Dropout<R> dropout;
 
   static void run(const RowNormBackward p, Share rows, double* dgamma, double* dbeta) {
     const Index width = p.width, lead = std::max<Index>(width, 1024);
@@ -143,6 +163,7 @@ struct RowNormBackward {
           dx += load(p.dsum + at + j, n);
         }
         emit(p.dx + at + j, dx, n, lead, p.stream);
+        if (p.dpre_add) emit(p.dpre_add + at + j, p.dropout(dx, at + j, n), n, lead, p.stream);
       });
       if ((rows.end - 1 - row) % kTermsPerSum == 0) {
         accumulate(first, width, dgamma);
@@ -172,8 +193,9 @@ inline void row_norm_forward(Call& call) {
     const RowNormForward<T> p{norm.kind, norm.width, static_cast<R>(call.number("epsilon")),
                               x.as<T>(), pre_add.as<T>(), gammas[0], betas[0],
                               y.as<T>(), sum.as<T>(), statistics.as<R>(),
-                              worth_streaming(y.data, y.size() * sizeof(T), {x.data})};
-    const Index tasks = norm.tasks(1, 64);
+                              worth_streaming(y.data, y.size() * sizeof(T), {x.data}),
+                              {call, x}};
+    const Index tasks = norm.tasks(1);
     parallel_for(tasks, threads_worth_waking(x.size(), call.threads()), Order::kForward,
                  [&](Index task) { p.run(p, Share(norm.rows, task, tasks)); });
   });
@@ -188,16 +210,17 @@ inline void row_norm_backward(Call& call) {
   const Array statistics = call.input("statistics", x.real(), norm.statistics);
   require(call.wants("dx"), "`dx` is needed.");
   const Array dx = call.output("dx", x.dtype, x.shape, {&dy, &dsum, &x});
+  const Array dpre_add = call.output("dpre_add", x.dtype, x.shape);
   // Each task has sums of its own, as wide as a row, so it needs several rows to repay them.
-  const Index tasks = norm.tasks(norm.rows < 128 ? 4 : 64, 32);
+  const Index tasks = norm.tasks(norm.rows < 128 ? 4 : 32);
   const Scratch<double> sums(2 * tasks, norm.width);
   with_dtype(x.dtype, [&](auto t) {
     using T = decltype(t);
     using R = Real<T>;
     const Scratch<R> gammas = channel_values<R>(gamma, norm.width, 1);
     const RowNormBackward<T> p{norm.kind, norm.width, dy.as<T>(), dsum.as<T>(), x.as<T>(),
-                               gammas[0], statistics.as<R>(), dx.as<T>(),
-        worth_streaming(dx.data, dx.size() * sizeof(T), {x.data, dy.data, dsum.data})};
+                               gammas[0], statistics.as<R>(), dx.as<T>(), dpre_add.as<T>(),
+        worth_streaming(dx.data, dx.size() * sizeof(T), {x.data, dy.data, dsum.data}), {call, x}};
     parallel_for(tasks, threads_worth_waking(x.size(), call.threads()), Order::kForward,
                  [&](Index task) {
                    p.run(p, Share(norm.rows, task, tasks), sums[2 * task], sums[2 * task + 1]);

@@ -172,6 +172,22 @@ class Backend:
         shape = tuple(m if n == 1 else n for m, n in zip(a.shape, b.shape))
         return keras.ops.broadcast_to(a, shape), keras.ops.broadcast_to(b, shape)
 
+    def broadcast_batches(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        """The same, along the first axis alone."""
+        if a.shape[0] == b.shape[0]:
+            return a, b
+        batch = b.shape[0] if a.shape[0] == 1 else a.shape[0]
+        a, b = (keras.ops.broadcast_to(x, (batch, *x.shape[1:])) for x in (a, b))
+        return a, b
+
+    def kept(self, shape: Sequence[Any], dtype: str, rate: float, seed: Any) -> Tensor:
+        """Booleans for the values that `keras.random.dropout` would keep. The seed moves alike."""
+        return keras.random.dropout(keras.ops.ones(shape, dtype), rate, seed=seed) != 0
+
+    def is_contiguous(self, x: Tensor) -> bool:
+        """PyTorch's dropout chooses its values in the order of memory."""
+        return True
+
     def scan(
         self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
     ) -> tuple[Tensor, list[Tensor]]:

@@ -25,7 +25,7 @@ def install(model: keras.Layer, owners: dict[object, marks.Choices]) -> None:
         rule = rules.of(layer) or rules.might_cover(layer)
         if rule and layer.built:
             rule.why_stock(layer)  # A check that has to compute is best made outside any trace.
-        if rule and rule.method != "call":
+        if rule and rule.method != "call" and hasattr(layer, rule.method):
             marks.put(layer, rule.method, _hook)
         is_stock_leaf = not mark.children and type(layer).__module__.startswith("keras.")
         if rule or layer is model or not is_stock_leaf or backend.shows_ops_afterwards:

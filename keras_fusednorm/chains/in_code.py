@@ -21,6 +21,7 @@ from keras_fusednorm.chains.rule import Call, Declined, Rule
 from keras_fusednorm.chains.walking import walk
 from keras_fusednorm.engines import override
 
+_BATCH_NORMS = (keras.layers.BatchNormalization,)
 _DEEPEST = 3  # How many of the framework's own ops in a row a reader looks back through.
 
 
@@ -36,7 +37,7 @@ class Scope:
         self.choices = choices
         self.waiting: list[Value] = []  # A graph's values that hold a norm which has not run.
         self._model = layer
-        self._found_batch_norm: bool | None = None
+        self._found: dict[tuple[type, ...], bool] = {}
         wanted = True if report.current() else override.choice()
         self._notes = backend.notes(layer, self._apply_shown, wanted)
 
@@ -54,6 +55,15 @@ class Scope:
         for value in self.waiting:
             if any(norm.layer is layer for norm in value.unfinished.norms):
                 value.tensor()
+
+    def has(self, kinds: tuple[type, ...]) -> bool:
+        """Whether the model has such a layer."""
+        if kinds not in self._found:
+            self._found[kinds] = any(isinstance(layer, kinds) for _, layer in walk(self._model))
+        return self._found[kinds]
+
+    def may_wait_for(self, kinds: tuple[type, ...]) -> bool:
+        return self._notes.drops_unread and self.has(kinds)
 
     def value_of(self, tensor: Any, depth: int = _DEEPEST) -> Any:
         """Anything but a dense tensor stays as it is."""
@@ -84,7 +94,7 @@ class Scope:
         def stock(tensors: Sequence[Tensor]) -> Any:
             return method(list(tensors) if len(tensors) > 1 else tensors[0])
 
-        call = Call(layer, inputs, options, training, self.choices, stock, self.finish_earlier)
+        call = Call(layer, inputs, options, training, self.choices, stock, self)
         result = rule.attempt(call)
         if isinstance(result, Declined):
             self.finish_earlier(layer)
@@ -113,7 +123,7 @@ class Scope:
     def _call_of(self, function: Shown, operands: list[Any]) -> Call:
         inputs, _ = binding.split(function, "", operands, {})
         return Call(
-            function, inputs, {}, None, self.choices, lambda tensors: function.apply(*tensors)
+            function, inputs, {}, None, self.choices, lambda tensors: function.apply(*tensors), self
         )
 
     @staticmethod
@@ -147,19 +157,12 @@ class Scope:
     def _run_at_once(self, call: Call, result: Pending) -> Tensor:
         """A kernel that waited here would run twice for a second reader. So it only guesses."""
         assert result.producer is not None
-        if not (call.training and result.is_open and self._has_batch_norm()):
+        if not (call.training and result.is_open and self.has(_BATCH_NORMS)):
             return self._with_detour(call, result.compute())
         measured = result.producer.measure()
         y = self._with_detour(call, measured.tensor)
         self._notes.attach(y, measured._replace(tensor=None), ())
         return y
-
-    def _has_batch_norm(self) -> bool:
-        if self._found_batch_norm is None:
-            self._found_batch_norm = any(
-                isinstance(layer, keras.layers.BatchNormalization) for _, layer in walk(self._model)
-            )
-        return self._found_batch_norm
 
     def _with_detour(self, call: Call, y: Tensor) -> Tensor:
         """Lets a gradient reach an input that was read through, in case somebody asks for it."""

@@ -48,6 +48,12 @@ class Run:
         )
         self._skips_calls = not is_laid_out and not backend.watches_every_layer()
 
+    def finish_earlier(self, layer: keras.Layer) -> None:
+        self._scope.finish_earlier(layer)
+
+    def may_wait_for(self, kinds: tuple[type, ...]) -> bool:
+        return self._scope.has(kinds)
+
     def outputs(self, inputs: Any) -> Any:
         try:
             return self._outputs(inputs)
@@ -102,10 +108,7 @@ class Run:
         def stock(_: Any) -> Any:
             return self._by_keras(node)
 
-        scope = self._scope
-        call = Call(
-            operation, inputs, options, training, scope.choices, stock, scope.finish_earlier
-        )
+        call = Call(operation, inputs, options, training, self._scope.choices, stock, self)
         is_cast = inputs and all(x.is_dense_float for x in inputs) and not call.is_in_own_dtype()
         return self._left(node, "it computes in another dtype") if is_cast else rule.attempt(call)
 

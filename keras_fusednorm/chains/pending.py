@@ -10,6 +10,7 @@ from keras_fusednorm.chains.norm_call import NormCall
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.activations import LINEAR, Activation
+from keras_fusednorm.ops.dropout import Dropout
 
 Shape = tuple[int | None, ...]
 
@@ -23,10 +24,14 @@ class Producer(Protocol):
     @property
     def norm_before(self) -> NormCall | None: ...
 
-    def takes(self, norm: NormCall) -> bool: ...
+    def takes(self, norm: NormCall, residual: Tensor | None = None) -> bool: ...
 
     def finish(
-        self, norm: NormCall | None, activation: Activation, parts: Sequence[Part]
+        self,
+        norm: NormCall | None,
+        activation: Activation,
+        parts: Sequence[Part],
+        residual: Tensor | None = None,
     ) -> Tensor:
         """The result, with these applied to it."""
 
@@ -42,12 +47,16 @@ class Measured(NamedTuple):
 
 
 class Pending(NamedTuple):
-    """`pad(activation(norm(source) + residual))`, where each step is optional."""
+    """`pad(activation(norm(source) + residual))`, where each step is optional.
+
+    A `dropout` applies to the residual, or without one to the source. It never comes with a norm.
+    """
 
     source: Tensor  # With a `producer`, that one's input.
     producer: Producer | None = None
     norm: NormCall | None = None
     residual: Tensor | None = None
+    dropout: Dropout | None = None
     activation: Activation = LINEAR
     padding: Sequence[Sequence[int]] | None = None  # For each axis, the batch's included.
     unpadded: "Value | None" = None  # The value that the padding was added to.
@@ -66,6 +75,11 @@ class Pending(NamedTuple):
     def is_plain(self) -> bool:
         """Whether it is just its source."""
         return len(self.parts) == 0 and self.producer is None
+
+    @property
+    def is_dropped(self) -> bool:
+        """Whether it is just its source after dropout."""
+        return self.dropout is not None and self.residual is None
 
     @property
     def is_open(self) -> bool:
@@ -106,11 +120,13 @@ class Pending(NamedTuple):
 
     def compute(self, later: bool = False) -> Tensor:
         """With `later`, an eager framework does the work only if the result is read."""
+        if self.dropout and self.is_dropped:  # The layer's own code would choose other values.
+            return self.dropout.apply(self.source)
         if not self.has_kernel:
             return self.by_stock() if self.by_stock else self.source
         producer, norm = self.producer, self.norm
-        if producer and self.residual is None and (norm is None or producer.takes(norm)):
-            return producer.finish(norm, self.activation, self.parts)
+        if producer and (norm is None or producer.takes(norm, self.residual)):
+            return producer.finish(norm, self.activation, self.parts, self.residual)
         return self.grounded()._normalized(later)
 
     def _normalized(self, later: bool) -> Tensor:
@@ -144,8 +160,9 @@ class Value:
 
     @property
     def pending(self) -> Pending:
-        """What this reader could take."""
-        return Pending(self.tensor()) if self.is_shared else self.unfinished
+        """What this reader could take. A rule that can apply dropout reads `unfinished`."""
+        is_opaque = self.is_shared or self.unfinished.dropout is not None
+        return Pending(self.tensor()) if is_opaque else self.unfinished
 
     @property
     def shape(self) -> Shape:

@@ -2,13 +2,13 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import keras
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import engines
-from keras_fusednorm.backend import Tensor
+from keras_fusednorm.backend import Tensor, library
 from keras_fusednorm.chains import report
 from keras_fusednorm.chains.marks import Choices
 from keras_fusednorm.chains.pending import Pending, Value
@@ -29,6 +29,16 @@ class Declined(NamedTuple):
 Result = Pending | Declined | Tensor
 
 
+class Surroundings(Protocol):
+    """What a rule may ask of the call of the whole model."""
+
+    def finish_earlier(self, layer: keras.Layer) -> None:
+        """Runs what is pending of a layer's earlier calls, before this one touches its state."""
+
+    def may_wait_for(self, kinds: tuple[type, ...]) -> bool:
+        """Whether a step that has no kernel of its own could end up in such a layer's."""
+
+
 @dataclasses.dataclass
 class Call:
     """One call of a layer, or of an op."""
@@ -39,8 +49,7 @@ class Call:
     training: Any
     choices: Choices
     stock: Callable[[Sequence[Tensor]], Any]  # The operation's own code, on these inputs.
-    # Runs what is pending of a layer's earlier calls, before this one reads or changes its state.
-    finish_earlier: Callable[[keras.Layer], None] = lambda layer: None
+    surroundings: Surroundings
 
     @property
     def x(self) -> Value:
@@ -72,6 +81,18 @@ class Call:
             return None
         return stand_in(engine) if rehearsal else engine
 
+    def why_framework_wins(self, engine: engines.Engine) -> str | None:
+        """For the kernels that compete with the framework's best: why it keeps this call."""
+        if engine.name != "native":
+            return "only the native engine has it"
+        if self.choices.engine == "native":
+            return None
+        if self.x.dtype not in ("float32", "float64"):
+            return "the framework is faster in half precision"
+        if library.instruction_set() == "baseline":
+            return "the framework is faster on a processor without AVX2"
+        return None
+
 
 class Rule:
     """What one family of layers adds to a pending value, or how its kernel takes one in."""
@@ -80,6 +101,7 @@ class Rule:
     functions: ClassVar[tuple[str, ...]] = ()  # The classes that `keras.ops` leaves in a graph.
     method: ClassVar[str] = "call"  # The layer's method that the rule stands in for.
     is_derived: ClassVar[bool] = True  # Whether its op's formulas have a backward pass.
+    takes_lora: ClassVar[bool] = False
 
     def covers(self, layer: keras.Layer) -> bool:
         return isinstance(layer, self.layers)
@@ -92,8 +114,10 @@ class Rule:
         """Why this very layer has to run its own code. It may change its mind."""
         if not layer.built and self.op_of(layer):
             return "it is not built yet"
-        if layer.quantization_mode or getattr(layer, "lora_enabled", False):
-            return "it is quantized, or has LoRA"
+        if layer.quantization_mode:
+            return "it is quantized"
+        if getattr(layer, "lora_enabled", False) and not self.takes_lora:
+            return "it has LoRA"
         for kind in type(layer).__mro__:
             if kind.__module__.startswith(_TRUSTED) and "_alias_of" not in vars(kind):
                 return None

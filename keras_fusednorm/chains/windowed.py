@@ -1,4 +1,4 @@
-"""One call of a convolution or a pooling layer, which waits to learn what follows it."""
+"""One call of a convolution, a dense or a pooling layer, which waits to learn what follows it."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import keras
 
-from keras_fusednorm.backend import Tensor, Tensors, library
+from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.chains import report
 from keras_fusednorm.chains.norm_call import NormCall
 from keras_fusednorm.chains.pending import Measured, Pending, Shape, Value
@@ -46,6 +46,7 @@ class WindowedCall:
     before: Pending
     takes_stage: bool = True  # Whether it can apply a norm and an activation as it reads.
     takes_padding: bool = True
+    takes_residual: bool = False  # Whether it can add one as it writes.
     shape: Shape = ()  # The result's. Every later rule asks for it, so it is worked out once.
 
     def __post_init__(self) -> None:
@@ -66,16 +67,10 @@ class WindowedCall:
 
     def why_slower(self, call: Call) -> str | None:
         """For the kernels that compete with the framework's best: why it keeps this call."""
-        if self.engine.name != "native":
-            return "only the native engine has it"
-        if call.choices.engine == "native":
-            return None
-        if call.x.dtype not in ("float32", "float64"):
-            return "the framework is faster in half precision"
+        if (why := call.why_framework_wins(self.engine)) or call.choices.engine == "native":
+            return why
         if self.geometry.channel_axis == 1:
             return "the framework is faster with channels first"
-        if library.instruction_set() == "baseline":
-            return "the framework is faster on a processor without AVX2"
         return self._bare_op().why_slower(self._images_shape, self._kernel_shape)
 
     def reading(self, x: Value) -> "WindowedCall":
@@ -89,7 +84,12 @@ class WindowedCall:
             return last(self.finish())
         return Pending(self.before.source, self, activation=fused)
 
-    def takes(self, norm: NormCall) -> bool:
+    def takes(self, norm: NormCall, residual: Tensor | None = None) -> bool:
+        if residual is not None:
+            # Where a norm measures, the last pass is its own. An unknown size might broadcast.
+            is_measured = any(each and each.op.measured for each in (norm, self.before.norm))
+            if is_measured or not self.takes_residual or None in self.shape[1:]:
+                return False
         on_channels = norm.op.axis == self.geometry.channel_axis and not norm.op.groups
         return on_channels and norm.engine.name == self.engine.name
 
@@ -98,9 +98,10 @@ class WindowedCall:
         norm: NormCall | None = None,
         activation: Activation = LINEAR,
         parts: Sequence[Part] = (),
+        residual: Tensor | None = None,
     ) -> Tensor:
         self._report(parts)
-        return self._run(norm, activation, measures=False)["y"]
+        return self._run(norm, activation, residual)["y"]
 
     def measure(self) -> Measured:
         self._report(())
@@ -179,25 +180,41 @@ class WindowedCall:
             zeros = [(zeros[0][0] + reach, zeros[0][1])]
         steps = zip(geometry.strides, geometry.dilation_rate, zeros)
         moving = [Window(stride, dilation, *sides) for stride, dilation, sides in steps]
-        rows, columns = [Window(), *moving][-2:]
+        rows, columns = [Window(), Window(), *moving][-2:]
         return self.make_op(rows, columns, geometry.padding == "same", before, after, measures)
 
-    def _run(self, norm: NormCall | None, activation: Activation, measures: bool) -> Tensors:
-        before, data_format = self.before, self.geometry.data_format
-        first = _stage("in_", before.norm, before.activation)
-        second = _stage("out_", norm, activation)
+    def _as_operand(self, x: Tensor) -> Tensor:
+        return windows.as_images(x, self.geometry.data_format)
+
+    def _as_result(self, y: Tensor) -> Tensor:
+        return windows.like_input(y, self.geometry.rank + 2, self.geometry.data_format)
+
+    def _run(
+        self,
+        norm: NormCall | None,
+        activation: Activation,
+        residual: Tensor | None = None,
+        measures: bool = False,
+    ) -> Tensors:
+        before = self.before
+        inputs = {"x": self._as_operand(before.source), **self.weights}
+        if residual is not None:
+            together = backend.broadcast_batches(inputs["x"], self._as_operand(residual))
+            inputs["x"], inputs["out_residual"] = together
+        axis = len(inputs["x"].shape) - 1
+        first = _stage("in_", before.norm, before.activation, axis)
+        second = _stage("out_", norm, activation, axis, residual is not None)
         norms = [(stage, each) for stage, each in ((first, before.norm), (second, norm)) if each]
-        op = self._op(before.padding, first, second, measures)
-        inputs = {"x": windows.as_images(before.source, data_format), **self.weights}
         for stage, each in norms:
             inputs |= stage.named(each.tensors)
-        results = self.engine.run(op, inputs)
+        results = self.engine.run(self._op(before.padding, first, second, measures), inputs)
         for stage, each in norms:
             each.finish(stage.own(results))
-        y = windows.like_input(results["y"], self.geometry.rank + 2, data_format)
-        return results | {"y": y}
+        return results | {"y": self._as_result(results["y"])}
 
 
-def _stage(prefix: str, norm: NormCall | None, activation: Activation) -> Stage:
-    op = norm.op.but(axis=3, activation=activation) if norm else None
+def _stage(
+    prefix: str, norm: NormCall | None, activation: Activation, axis: int, adds: bool = False
+) -> Stage:
+    op = norm.op.but(axis=axis, activation=activation, has_residual=adds) if norm else None
     return Stage(prefix, op, activation)

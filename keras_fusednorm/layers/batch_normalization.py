@@ -43,8 +43,8 @@ class FusedBatchNormalization(
         renorm_momentum: Likewise.
         synchronized: Whether to measure over all the replicas of a `tf.distribute` strategy, or
             all the processes of `torch.distributed`. Under `jax.jit` a batch is always whole.
-        activation: Any Keras activation. relu, relu6, leaky_relu, silu (swish), hard_silu and the
-            `ReLU` and `LeakyReLU` layers are fused; any other is applied after the kernel.
+        activation: Any Keras activation. relu, relu6, leaky_relu, silu (swish), hard_silu, gelu
+            and the `ReLU` and `LeakyReLU` layers are fused; any other is applied after the kernel.
         engine: "auto", "native", "xla", "cudnn" or "reference".
         lock_gamma_beta: A pair of numbers `(gamma, beta)`, or True for `(1, 0)`. They are then
             non-trainable weights; the moving statistics still update.

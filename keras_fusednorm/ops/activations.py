@@ -12,14 +12,18 @@ from keras_fusednorm.backend import Tensor, backend
 
 Function = Callable[[Tensor], Tensor]
 
-_KINDS = ("linear", "relu", "leaky_relu", "silu", "hard_silu")  # As in csrc/core/activations.inc.
+# As in csrc/core/activations.inc.
+_KINDS = ("linear", "relu", "leaky_relu", "silu", "hard_silu", "gelu")
+_GELU_LINEAR = math.sqrt(8 / math.pi)
+_GELU_CUBIC = 0.044715 * _GELU_LINEAR
 
 
 class Activation(NamedTuple):
     """An activation that the kernels apply themselves."""
 
     kind: str = "linear"
-    parameter: float = 0.0  # ReLU's ceiling, leaky ReLU's slope, or the scale in SiLU's sigmoid.
+    # ReLU's ceiling, leaky ReLU's slope, the scale in SiLU's sigmoid, or 1 for GELU by tanh.
+    parameter: float = 0.0
 
     @property
     def word(self) -> str:
@@ -46,12 +50,16 @@ _FUNCTIONS = {
     keras.activations.leaky_relu: Activation("leaky_relu", 0.2),
     keras.activations.silu: Activation("silu", 1.0),
     keras.activations.hard_silu: Activation("hard_silu"),
+    keras.activations.gelu: Activation("gelu"),
+    ops.gelu: Activation("gelu", 1.0),
     ops.relu: Activation("relu", math.inf),
     ops.relu6: Activation("relu", 6.0),
     ops.leaky_relu: Activation("leaky_relu", 0.2),
     ops.silu: Activation("silu", 1.0),
     ops.hard_silu: Activation("hard_silu"),
 }
+# Other packages' functions go by name, so that those need not be imported.
+_BY_NAME = {"keras_hub.src.utils.keras_utils.gelu_approximate": Activation("gelu", 1.0)}
 
 
 def get(identifier: Any) -> Function:
@@ -61,7 +69,7 @@ def get(identifier: Any) -> Function:
     except (TypeError, ValueError) as error:
         raise ValueError(
             "`activation` must be None, a callable, or the name of a Keras activation (relu, "
-            "relu6, leaky_relu, silu, swish and hard_silu are fused). "
+            "relu6, leaky_relu, silu, swish, hard_silu and gelu are fused). "
             f"Received: activation={identifier!r}."
         ) from error
 
@@ -75,7 +83,10 @@ def as_kernel(activation: Any) -> Activation | None:
         return Activation("leaky_relu", float(activation.negative_slope))
     if kind is keras.layers.ReLU:
         return rectifier(activation.negative_slope, activation.max_value, activation.threshold)
-    return _FUNCTIONS.get(activation) if kind is types.FunctionType else None
+    if kind is not types.FunctionType:
+        return None
+    name = f"{activation.__module__}.{activation.__qualname__}"
+    return _FUNCTIONS.get(activation) or _BY_NAME.get(name)
 
 
 def rectifier(slope: float, ceiling: float | None, threshold: float) -> Activation | None:
@@ -104,8 +115,9 @@ def require_kernel(identifier: Any, swish_scale: float = 1.0) -> Activation:
     fused, after = split(identifier, swish_scale)
     if after is not keras.activations.linear:
         raise ValueError(
-            "A stand-alone backward pass needs a fused activation: relu, relu6, leaky_relu, silu "
-            f"or hard_silu. Received: activation={identifier!r}. Take dy back through it first."
+            "A stand-alone backward pass needs a fused activation: relu, relu6, leaky_relu, silu, "
+            f"hard_silu or gelu. Received: activation={identifier!r}. "
+            "Take dy back through it first."
         )
     return fused
 
@@ -127,6 +139,8 @@ def apply(activation: Activation, z: Tensor, exact: bool) -> Tensor:
         return ops.silu(z) if parameter == 1 and not exact else z * ops.sigmoid(z * parameter)
     if kind == "hard_silu":
         return z * apply(Activation("relu", 6.0), z + 3, exact) / 6 if exact else ops.hard_silu(z)
+    if kind == "gelu":
+        return z * _gelu_share(z, parameter) if exact else ops.gelu(z, bool(parameter))
     return z
 
 
@@ -145,7 +159,18 @@ def gate(activation: Activation, z: Tensor, dy: Tensor) -> Tensor:
         return dy * sigmoid * (1 + z * parameter * (1 - sigmoid))
     if kind == "hard_silu":
         return ops.where(z <= -3, _constant(0, z), ops.where(z >= 3, dy, dy * (z / 3 + 0.5)))
+    if kind == "gelu":
+        share = _gelu_share(z, parameter)
+        if parameter:
+            return dy * (share + z * share * (1 - share) * (_GELU_LINEAR + 3 * _GELU_CUBIC * z * z))
+        return dy * (share + z * ops.exp(-0.5 * z * z) / math.sqrt(2 * math.pi))
     return dy
+
+
+def _gelu_share(z: Tensor, by_tanh: float) -> Tensor:
+    if by_tanh:
+        return ops.sigmoid(z * (_GELU_LINEAR + _GELU_CUBIC * z * z))
+    return 0.5 + 0.5 * ops.erf(z * math.sqrt(0.5))
 
 
 def _leaks(z: Tensor) -> Tensor:

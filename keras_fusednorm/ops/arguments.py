@@ -1,12 +1,17 @@
 """Checks and conversions that the ops share."""
 
+import functools
 import math
 import numbers
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
 from keras_fusednorm.backend import Tensor, Tensors, backend
+from keras_fusednorm.backend.base import Names
+
+Pass = Callable[[Any, Tensors, Names], Tensors]
 
 FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -117,3 +122,23 @@ def per_channel(x: Tensor, axis: int, dtype: str | None = None, **given: Any) ->
 def only(tensors: Tensors, *names: str) -> Tensors:
     """Those of these names that are there."""
     return {name: tensors[name] for name in names if name in tensors}
+
+
+def in_full_precision(*names: str) -> Callable[[Pass], Pass]:
+    """For a kernel that takes these tensors, and their gradients, in no half precision."""
+    names += tuple(f"d{name}" for name in names)
+
+    def cast(found: Tensors, dtype: str) -> Tensors:
+        return found | tensors(only(found, *names), dtype)
+
+    def decorate(run: Pass) -> Pass:
+        @functools.wraps(run)
+        def widened(op: Any, inputs: Tensors, wanted: Names) -> Tensors:
+            dtype = dtype_of(inputs[names[0]])
+            if dtype in ("float32", "float64"):
+                return run(op, inputs, wanted)
+            return cast(run(op, cast(inputs, "float32"), wanted), dtype)
+
+        return widened
+
+    return decorate

@@ -8,7 +8,8 @@ import pytest
 
 import keras_fusednorm as kf
 from keras_fusednorm.chains import declared
-from tests.helpers import assert_close, joined, normal, with_gradients
+from keras_fusednorm.ops import activations
+from tests.helpers import assert_close, assert_same, joined, normal, scramble, with_gradients
 
 models = pytest.importorskip("keras_hub", exc_type=ImportError).models
 
@@ -43,13 +44,44 @@ def test_accelerate(native, ran, name, tmp_path):
         return with_gradients(lambda: joined(model(x, training=True)), [], model.trainable_weights)
 
     expected = step()
-    kf.accelerate(model)
+    kf.accelerate(model, "native")
     ran.clear()
     assert_close(step(), expected, 2e-4)
     rows = kf.explain(model).rows
-    assert {row.engine for row in rows} == {"native"} and len(ran) == len(rows)
+    assert {row.engine for row in rows} == {"native"}
+    assert sum(op == "attention" for _, op in ran) == (2 if name in ("ViT", "BERT", "GPT-2") else 0)
     model.save(tmp_path / "m.keras")
     assert_close(joined(keras.saving.load_model(tmp_path / "m.keras")(x)), joined(model(x)), 1e-4)
+
+
+def test_bert_drops_what_the_stock_model_drops(native):
+    def output(prepare):
+        keras.utils.set_random_seed(0)
+        model = prepare(models.BertBackbone(**TEXT, num_heads=2, dropout=0.3))
+        return joined(model(inputs_for(model), training=True))
+
+    assert_close(output(lambda model: kf.accelerate(model, native)), output(lambda model: model))
+
+
+def test_generation_with_a_cache_gives_the_stock_tokens(native, ran):
+    model = models.GPT2CausalLM(scramble(BACKBONES["GPT-2"]()))
+    ids = np.pad(np.array([[1, 5, 3], [2, 7, 0]], "int32"), [(0, 0), (0, 9)])
+
+    def tokens():
+        model.compile(sampler="greedy", jit_compile=False)
+        prompt = {"token_ids": ids, "padding_mask": ids > 0}
+        return model.generate(prompt, stop_token_ids=None)["token_ids"]
+
+    expected = tokens()
+    kf.accelerate(model, native)
+    assert_same([tokens()], [expected])
+    assert ("native", "attention") in ran
+
+
+def test_its_gelu_is_the_approximate_one():
+    function = importlib.import_module("keras_hub.src.utils.keras_utils").gelu_approximate
+    z = normal(100, std=3)
+    assert_close(activations.apply(activations.as_kernel(function), z, True), function(z), 1e-6)
 
 
 @pytest.mark.parametrize("rewrite", [kf.fold, kf.fuse])

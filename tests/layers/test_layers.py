@@ -60,7 +60,7 @@ def test_any_rank_and_axis(bn_engine, shape, axis):
 
 
 @pytest.mark.parametrize("mode", ["training", "inference", "frozen"])
-@pytest.mark.parametrize("activation", [None, "relu", "swish", "gelu"])
+@pytest.mark.parametrize("activation", [None, "relu", "swish", "gelu", "mish"])
 @pytest.mark.matrix
 def test_modes(bn_engine, run, mode, activation):
     x, residual = normal((6, 5, 3)), normal((6, 5, 3), seed=1)

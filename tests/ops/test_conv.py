@@ -25,7 +25,7 @@ from tests.helpers import (
     wide,
     with_gradients,
 )
-from tests.models import assert_accelerates
+from tests.models import assert_accelerates, functional
 
 pytestmark = pytest.mark.usefixtures("native")
 TOLERANCE = {True: 2e-5, False: 3e-6}  # With and without Winograd, as the manual states.
@@ -130,7 +130,7 @@ CHAINS = {
     ),
     "own relu": (lambda: [conv(activation="relu", dilation_rate=20)], "convolution"),
     "own swish": (lambda: [conv(activation="swish", groups=2)], "convolution"),
-    "own gelu": (lambda: [conv(activation="gelu")], "convolution"),
+    "own mish": (lambda: [conv(activation="mish")], "convolution"),
     "padded": (
         lambda: [bn(), layers.ZeroPadding2D(((0, 1), (2, 3))), conv(padding="valid")],
         "batch norm + padding + convolution",
@@ -178,6 +178,33 @@ def test_chains(name):
     assert_accelerates(model, normal((3, 13, 30, 6)), run=fastest, engine="native")
     windowed = [row for row in kf.explain(model).rows if "norm" not in row.layer]
     assert (windowed[-1].fused, windowed[-1].engine) == (words, "native")
+
+
+@pytest.mark.parametrize("activation", ["linear", "relu", "swish"])
+def test_a_frozen_norm_and_its_residual_go_into_the_write(ran, activation):
+    def body(x):
+        y = bn(trainable=False)(conv(filters=6)(x))
+        return layers.Activation(activation)(layers.Add()([x, y]))
+
+    model = functional(body, (5, 7, 6))
+    assert_accelerates(model, normal((3, 5, 7, 6)), run=fastest, engine="native")
+    assert ran == [("native", "convolution")]
+
+
+def test_a_residual_of_one_sample_broadcasts():
+    def make():
+        x, residual = keras.Input((5, 7, 6)), keras.Input((5, 7, 6))
+        return scramble(keras.Model([x, residual], bn()(conv(filters=6)(x)) + residual))
+
+    stock, fast = make(), kf.accelerate(make(), "native")
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        fast = tf.function(fast, input_signature=[[tf.TensorSpec((None, 5, 7, 6))] * 2])
+    for sizes in ((2, 2), (4, 1), (1, 5)):
+        inputs = [tensor(array((size, 5, 7, 6), size)) for size in sizes]
+        with kf.kernels():
+            assert_close(fast(inputs), stock(inputs))
 
 
 @pytest.mark.parametrize("policy", ["float32", "mixed_bfloat16"])

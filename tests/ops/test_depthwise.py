@@ -169,7 +169,7 @@ CHAINS = {
     ),
     "activations": (lambda: [layers.ReLU(), dw(use_bias=True), swish()], "relu + depthwise + silu"),
     "own activation": (lambda: [dw(activation="relu"), bn()], "depthwise"),
-    "other activation": (lambda: [dw(activation="gelu", dilation_rate=2)], "depthwise"),
+    "other activation": (lambda: [dw(activation="mish", dilation_rate=2)], "depthwise"),
     "multiplier": (lambda: [bn(), dw(depth_multiplier=2), bn()], "depthwise + batch norm"),
     "groups": (lambda: [layers.Conv2D(12, (2, 3), groups=6), bn()], "depthwise + batch norm"),
     "separable": (

@@ -77,7 +77,7 @@ GRAPHS = {
     "ops.leaky_relu": (lambda x: ops.leaky_relu(bn()(x), 0.4), ["leaky_relu(0.4)"]),
     "swish": (lambda x: Activation("swish")(bn()(x)), ["silu"]),
     "hard_swish": (lambda x: Activation("hard_swish")(bn()(x)), ["hard_silu"]),
-    "gelu": (lambda x: Activation("gelu")(bn()(x)), [""]),
+    "mish": (lambda x: Activation("mish")(bn()(x)), [""]),
     "ReLU(6)": (lambda x: ReLU(6.0)(bn()(x)), ["relu6"]),
     "ReLU(3)": (lambda x: ReLU(3.0)(bn()(x)), ["relu(3)"]),
     "threshold": (lambda x: ReLU(threshold=1.0)(bn()(x)), [""]),

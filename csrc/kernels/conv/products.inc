@@ -1,7 +1,5 @@
 // Cuts a method's work into tasks, and runs its matrix products. The cuts depend on the shape alone.
 
-constexpr Index kEnoughTasks = 64;
-
 // A thread's memory. It remembers whose weights it holds, so that its next task may find them there.
 struct ThreadMemory {
   Workspace weights, operands;

@@ -73,7 +73,8 @@ def _elsewhere(context: Any, *operands: Any, call: _Call) -> Any:
 
 def _on_each_device(call: _Call) -> Callable[..., Any]:
     """Each device runs the kernel on its part of the batch. The weights' gradients are summed."""
-    work, main = call.work, call.inputs.index("x" if "x" in call.inputs else "dy")
+    work = call.work
+    main = [work.batch_axis(name) for name in call.inputs].index(0)
 
     def laid_out(mesh: Any, operands: Any, names: Names) -> list[NamedSharding]:
         axes = (*getattr(operands[main].sharding, "spec", ()), None)[0]

@@ -139,6 +139,19 @@ class TensorFlow(Backend):
         a.set_shape(known), b.set_shape(known)
         return a, b
 
+    def broadcast_batches(self, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+        if a.shape[0] is not None and a.shape[0] == b.shape[0]:
+            return a, b
+        known = tf.broadcast_static_shape(a.shape[:1], b.shape[:1])
+        batch = tf.broadcast_dynamic_shape(tf.shape(a)[:1], tf.shape(b)[:1])
+        results = [tf.broadcast_to(x, tf.concat([batch, tf.shape(x)[1:]], 0)) for x in (a, b)]
+        for result, x in zip(results, (a, b)):
+            result.set_shape(known + x.shape[1:])
+        return results[0], results[1]
+
+    def kept(self, shape: Sequence[Any], dtype: str, rate: float, seed: Any) -> Tensor:
+        return keras.random.uniform(shape, dtype=dtype, seed=seed) >= rate
+
     def scan(
         self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
     ) -> tuple[Tensor, list[Tensor]]:

@@ -77,6 +77,9 @@ class Torch(Backend):
     def is_dense(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
 
+    def is_contiguous(self, x: Tensor) -> bool:
+        return bool(x.is_contiguous())
+
     def dtype_name(self, dtype: Any) -> str:
         return "float32" if dtype is torch.float32 else super().dtype_name(dtype)
 

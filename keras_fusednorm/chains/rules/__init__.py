@@ -9,7 +9,10 @@ from keras_fusednorm.backend.notes import Shown
 from keras_fusednorm.chains.rule import Rule
 from keras_fusednorm.chains.rules import (
     activations,
+    attention,
     convolutions,
+    dense,
+    dropout,
     gates,
     merging,
     norms,
@@ -29,6 +32,9 @@ _RULES: list[Rule] = [
     padding.ZeroPadding(),
     convolutions.DepthwiseConvolution(),
     convolutions.DenseConvolution(),
+    dense.Dense(),
+    attention.MultiHeadAttention(),
+    dropout.Dropout(),
     pooling.Pooling(),
     gates.Squeeze(),
     gates.Excite(),

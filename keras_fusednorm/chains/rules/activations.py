@@ -22,6 +22,7 @@ _FUNCTIONS: dict[str, Callable[[Any], Activation | None]] = {
     "LeakyRelu": lambda op: Activation("leaky_relu", float(op.negative_slope)),
     "Silu": lambda op: Activation("silu", 1.0),
     "HardSilu": lambda op: Activation("hard_silu"),
+    "Gelu": lambda op: Activation("gelu", float(op.approximate)),
 }
 
 

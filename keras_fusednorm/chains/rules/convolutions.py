@@ -92,6 +92,7 @@ class DenseConvolution(Rule):
             _weights(call, layer.kernel, layer.bias),
             call.x.unfinished,
             takes_padding=not is_transposed,
+            takes_residual=True,
         )
         if convolution.is_empty:
             return Declined("its output is empty")
@@ -146,6 +147,7 @@ def _pointwise_half(call: Call, depthwise: WindowedCall) -> Result:
         _weights(call, layer.pointwise_kernel, layer.bias),
         # These have run already. They are only for the layer's row.
         Pending(x, parts=tuple(Part(None, part.word) for part in depthwise.parts)),
+        takes_residual=True,
     )
     if not pointwise.why_slower(call):
         return pointwise.followed_by(layer.activation)

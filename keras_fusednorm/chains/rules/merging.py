@@ -31,9 +31,15 @@ class Add(Rule):
                     report.note(other.pending.parts, f"{norm.layer.name} absorbs the Add")
                 residual = other.tensor()
                 return main.take().then(part, residual=residual)
+        for dropped, other in ((second, first), (first, second)):
+            if dropped is not other and dropped.unfinished.is_dropped and not dropped.is_shared:
+                before = dropped.unfinished
+                steps = {"residual": before.source, "dropout": before.dropout}
+                return Pending(other.tensor(), parts=before.parts).then(part, **steps)
         return Pending(first.tensor()).then(part, residual=second.tensor())
 
 
 def _takes_residual(value: Value) -> bool:
-    pending = value.pending
-    return pending.norm is not None and pending.residual is None and pending.is_open
+    pending = value.unfinished
+    has_room = pending.residual is None and pending.is_open
+    return pending.norm is not None and has_room and not value.is_shared

@@ -32,7 +32,7 @@ class BatchNorm(Rule):
 
     def apply(self, call: Call) -> Result:
         layer = call.operation
-        call.finish_earlier(layer)
+        call.surroundings.finish_earlier(layer)
         measures = bool(call.training and layer.trainable)
         engine = call.engine(
             "batch_norm", trains=measures and call.training is True, splits=not measures

@@ -1,4 +1,4 @@
-"""Layer and RMS norm take in the sum before them."""
+"""Layer and RMS norm take in the sum before them, and the dropout on one of its terms."""
 
 from typing import Any, ClassVar
 
@@ -12,6 +12,7 @@ from keras_fusednorm.chains.rule import Call, Declined, Result, Rule, engine_nam
 from keras_fusednorm.layers import calls
 from keras_fusednorm.layers.common import HasEngine
 from keras_fusednorm.ops import arguments, rms_norm
+from keras_fusednorm.ops.dropout import Dropped
 
 
 class RowNorm(Rule):
@@ -47,7 +48,10 @@ class RowNorm(Rule):
             report.ran([part], engine.name)
             return self.normalize(layer, name, x.tensor())
         report.ran([*before.parts, part], engine.name)
-        addends = backend.broadcast_together(before.source, before.residual)
+        if before.dropout:
+            addends = before.source, Dropped(before.residual, before.dropout)
+        else:
+            addends = backend.broadcast_together(before.source, before.residual)
         if not x.is_shared and not x.may_be_shared:
             return self.normalize(layer, name, *addends)
         y, total = self.normalize(layer, name, *addends, return_sum=True)

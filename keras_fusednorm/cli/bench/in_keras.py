@@ -18,7 +18,9 @@ def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
     keras: Any = importlib.import_module("tf_keras" if contender == "keras2" else "keras")
     keras.mixed_precision.set_global_policy(case.options.get("policy", "float32"))
     model = (
-        _whole(keras, contender, case) if case.kind == "model" else _stack(keras, contender, case)
+        whole_model(keras, contender, case)
+        if case.kind == "model"
+        else _stack(keras, contender, case)
     )
     has_stock_layers = contender == "fused" and case.kind in ("model", "depthwise")
     if has_stock_layers or contender in ("accelerate", "functional"):
@@ -96,7 +98,7 @@ def _stock(keras: Any, case: Case, x: Any) -> Any:
     )
 
 
-def _whole(keras: Any, contender: str, case: Case) -> Any:
+def whole_model(keras: Any, contender: str, case: Case) -> Any:
     if "path" in case.options:
         return models.uncompiled(*(case.options[key] for key in ("path", "imports", "accept")))
     if (name := case.options["name"]) in networks.GRAPHS:

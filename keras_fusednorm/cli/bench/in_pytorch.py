@@ -26,7 +26,8 @@ def _training(case: Case, x: torch.Tensor) -> Callable[[], Any]:
     model: Any = MODELS[case.options["name"]]()
     model.to(_DEVICE, memory_format=torch.channels_last)
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
-    x = x.transpose(1, 2).contiguous() if x.dim() == 3 else x  # `Conv1d` has no channels last.
+    if case.options["name"] == "signal":  # `Conv1d` has no channels last.
+        x = x.transpose(1, 2).contiguous()
     loss: Any = nn.functional.cross_entropy
     labels = torch.arange(len(x), device=_DEVICE) % 10
     if case.options["name"] == "U-Net":

@@ -1,5 +1,6 @@
 """The benchmark's whole models that `keras.applications` does not have."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -19,6 +20,25 @@ def transformer(shape: Shape) -> keras.Model:
         x = layers.Add()([x, layers.Dense(128)(y)])
     x = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
     return keras.Model(images, layers.Dense(10, "softmax")(x))
+
+
+def encoder(shape: Shape, blocks: int, hidden: int, dropout: float) -> keras.Model:
+    """Post-norm blocks with four heads."""
+    x = sequences = keras.Input(shape)
+    width = shape[-1]
+    for _ in range(blocks):
+        y = layers.MultiHeadAttention(4, width // 4, dropout=dropout)(x, x)
+        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(y)]))
+        y = layers.Dense(width)(layers.Dense(hidden, "gelu")(x))
+        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(y)]))
+    return keras.Model(sequences, _head(layers.GlobalAveragePooling1D()(x)))
+
+
+def tabular(shape: Shape) -> keras.Model:
+    x = rows = keras.Input(shape)
+    for _ in range(3):
+        x = layers.Dropout(0.3)(layers.ReLU()(layers.BatchNormalization()(layers.Dense(256)(x))))
+    return keras.Model(rows, _head(x))
 
 
 def mnist(shape: Shape) -> keras.Model:
@@ -79,7 +99,10 @@ def _head(x: Any) -> Any:
     return layers.Dense(10, "softmax")(x)
 
 
-GRAPHS = {
+GRAPHS: dict[str, Callable[[Shape], keras.Model]] = {
+    "BERT-like": lambda shape: encoder(shape, blocks=4, hidden=1024, dropout=0.1),
+    "long": lambda shape: encoder(shape, blocks=2, hidden=512, dropout=0.0),
+    "tabular": tabular,
     "transformer": transformer,
     "MNIST": mnist,
     "CIFAR": cifar,

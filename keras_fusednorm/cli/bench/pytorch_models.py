@@ -119,6 +119,23 @@ def _transformer() -> nn.Module:
     )  # fmt: skip
 
 
+def _encoder(width: int, blocks: int, hidden: int, dropout: float) -> nn.Module:
+    def block() -> nn.Module:
+        layer: Any = nn.TransformerEncoderLayer(width, 4, hidden, dropout, "gelu", batch_first=True)
+        layer.dropout = nn.Identity()  # The Keras model has none between its dense layers.
+        return layer
+
+    pooling = [_Permute(0, 2, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten()]
+    return nn.Sequential(*(block() for _ in range(blocks)), *pooling, nn.Linear(width, _CLASSES))
+
+
+def _tabular() -> nn.Module:
+    layers = []
+    for inputs in (100, 256, 256):
+        layers += [nn.Linear(inputs, 256), nn.BatchNorm1d(256), nn.ReLU(True), nn.Dropout(0.3)]
+    return nn.Sequential(*layers, nn.Linear(256, _CLASSES))
+
+
 def _inverted_residual() -> nn.Module:
     def block() -> nn.Module:
         return Residual(
@@ -189,6 +206,9 @@ def _signal() -> nn.Module:
 
 
 MODELS: dict[str, Callable[[], nn.Module]] = {
+    "BERT-like": lambda: _encoder(256, blocks=4, hidden=1024, dropout=0.1),
+    "long": lambda: _encoder(128, blocks=2, hidden=512, dropout=0.0),
+    "tabular": _tabular,
     "MNIST": _mnist,
     "CIFAR": _cifar,
     "ResNet18": _resnet18,

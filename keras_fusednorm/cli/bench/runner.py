@@ -30,7 +30,7 @@ class Contender(NamedTuple):
 def contenders(backends: list[str], peers: list[str]) -> list[Contender]:
     on_keras = ["fused", *(peer for peer in peers if peer not in STANDALONE)]
     found = [Contender(n, b) for b in backends for n in on_keras if b in ONLY_ON.get(n, BACKENDS)]
-    homes = {"keras2": "tensorflow", "pytorch": "torch"}
+    homes = {"keras2": "tensorflow", "pytorch": "torch", "onnxruntime": "tensorflow"}
     return found + [Contender(peer, homes[peer]) for peer in peers if peer in STANDALONE]
 
 

@@ -7,9 +7,9 @@ Shape = tuple[int, ...]
 
 BACKENDS = ("tensorflow", "jax", "torch")
 # The package that a peer needs beside this one's dependencies.
-REQUIRES = {"keras2": "tf_keras", "pytorch": "torch"}
+REQUIRES = {"keras2": "tf_keras", "pytorch": "torch", "onnxruntime": "onnxruntime"}
 # Peers that are no Keras 3, and so run once however many back ends there are.
-STANDALONE = ("keras2", "pytorch")
+STANDALONE = ("keras2", "pytorch", "onnxruntime")
 ONLY_ON = {
     "stock-jit": ("tensorflow",),
     "tf.nn.lrn": ("tensorflow",),
@@ -63,6 +63,10 @@ def _models(*names: str, batch: int = 32, **options: Any) -> list[Case]:
     return [Case("model", (batch, 96, 96, 3), {"name": name, **options}) for name in names]
 
 
+def _networks(shapes: dict[str, Any], **options: Any) -> list[Case]:
+    return [Case("model", shape, {"name": name, **options}) for name, shape in shapes.items()]
+
+
 _IMAGES = (32, 28, 28, 256)
 _BATCH_NORM = [(32, 56, 56, 64), _IMAGES, (32, 14, 14, 256), (32, 7, 7, 512), (128, 32, 32, 16)]
 _AWKWARD = [
@@ -74,6 +78,10 @@ _AWKWARD_SEQUENCES = [(7, 33, 19, 37), (128, 20, 8, 16), (4, 30, 512, 512), (3, 
 _EVERYDAY = {
     "MNIST": (128, 28, 28, 1), "CIFAR": (64, 32, 32, 3), "ResNet18": (32, 96, 96, 3),
     "ResNet50": (32, 96, 96, 3), "U-Net": (4, 128, 128, 3), "signal": (32, 500, 1),
+}  # fmt: skip
+_SERVED = {
+    "MobileNetV2": (1, 224, 224, 3), "ResNet50": (1, 224, 224, 3),
+    "EfficientNetB0": (16, 224, 224, 3), "CIFAR": (64, 32, 32, 3),
 }  # fmt: skip
 _NORM_PEERS = ("stock", "stock-jit", "keras2", "pytorch", "fused-xla")
 
@@ -111,7 +119,7 @@ SUITES = {
     "everyday": Suite(
         "whole training step, everyday networks",
         ("stock", "pytorch"),
-        [Case("model", shape, {"name": name}) for name, shape in _EVERYDAY.items()],
+        _networks(_EVERYDAY),
         memory=True,
     ),
     "mobile": Suite(
@@ -119,6 +127,17 @@ SUITES = {
         ("stock", "pytorch"),
         _models("MobileNetV2", "EfficientNetB0"),
         memory=True,
+    ),
+    "encoders": Suite(
+        "whole training step, transformer encoders",
+        ("stock", "pytorch"),
+        _networks({"BERT-like": (16, 128, 256), "long": (4, 1024, 128)}),
+        memory=True,
+    ),
+    "tabular": Suite(
+        "whole training step, a dense network",
+        ("stock", "pytorch"),
+        _networks({"tabular": (256, 100)}),
     ),
     "models": Suite(
         "whole training step",
@@ -139,6 +158,11 @@ SUITES = {
     ),
     "predict": Suite(
         "`predict`, whole models",
+        ("stock", "onnxruntime"),
+        _networks(_SERVED, inference="predict"),
+    ),
+    "more_predict": Suite(
+        "`predict`, small images",
         ("stock",),
         [
             case

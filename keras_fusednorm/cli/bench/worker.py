@@ -25,6 +25,10 @@ def prepare(contender: str, backend: str, threads: int, case: Case) -> Step:
         from keras_fusednorm.cli.bench import in_pytorch
 
         return in_pytorch.step(case)
+    if contender == "onnxruntime":
+        from keras_fusednorm.cli.bench import in_onnxruntime
+
+        return in_onnxruntime.step(case, threads)
     from keras_fusednorm.cli.bench import in_keras
 
     return in_keras.step(contender, backend, case)

@@ -12,9 +12,12 @@ from keras_fusednorm.ops.windows.formulas import around
 
 def forward(chain: ConvSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     def convolve(x: Tensor, dtype: str) -> Tensor:
+        kernel = as_tensor(tensors["kernel"], dtype)
+        if len(kernel.shape) == 2:
+            return ops.matmul(x, kernel)
         return (ops.conv_transpose if chain.transposed else ops.conv)(
             x,
-            as_tensor(tensors["kernel"], dtype),
+            kernel,
             strides=(chain.rows.stride, chain.columns.stride),
             padding="same" if chain.same else "valid",
             data_format="channels_last",

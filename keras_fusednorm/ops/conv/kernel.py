@@ -33,17 +33,21 @@ def backward(chain: ConvSettings, tensors: Tensors, wanted: Names) -> Tensors:
 def _back_through_after(chain: ConvSettings, tensors: Tensors, wanted: Names) -> Tensors:
     """The gradients of the bias and of the norm after, and as "dy" that of the convolution."""
     after = chain.after
-    norm = Norm(3, 0, 0.0, after.activation, after.measured)
-    own = {"dy": tensors["dy"], **only(after.own(tensors), *shared.CONSTANTS)}
+    own = {"dy": tensors["dy"], **only(after.own(tensors), *shared.CONSTANTS, "residual")}
     if after.exists:
         own["x"] = tensors["convolved" if "convolved" in chain.saves else "y"]
+    adds, axis = "residual" in own, len(own["dy"].shape) - 1
+    norm = Norm(axis, 0, 0.0, after.activation, after.measured, has_residual=adds)
 
+    images = ("dx", "dresidual") if adds else ("dx",)
     sums = ("dgamma", "dbeta") if after.norm else ("dbeta",)
-    if after.measured:
-        found = norm_kernel.backward(norm, own, ("dx", *sums))
+    wants_sums = "dbias" in wanted or any(name not in images for name in after.gradients(wanted))
+    # Sums that a frozen layer does not need get a pass of their own, which a graph can drop.
+    if after.measured or (after.exists and wants_sums and chain.is_trainable):
+        found = norm_kernel.backward(norm, own, (*images, *sums))
     else:
-        found = norm_kernel.backward(norm, own, ("dx",)) if after.exists else {"dx": own["dy"]}
-        if after.gradients(wanted) or "dbias" in wanted:
+        found = norm_kernel.backward(norm, own, images) if after.exists else {"dx": own["dy"]}
+        if wants_sums:
             found |= norm_kernel.backward(norm, own, sums)
 
     results = {"dy": found["dx"]} | shared.stage_gradients(after, own | found, wanted)

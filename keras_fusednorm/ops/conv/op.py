@@ -1,4 +1,4 @@
-"""The op: a dense convolution, with a batch norm and an activation on either side of it."""
+"""The ops: a convolution or a dense layer, with a batch norm and an activation on either side."""
 
 import dataclasses
 import math
@@ -8,6 +8,7 @@ from keras_fusednorm.ops.conv.settings import ConvSettings
 from keras_fusednorm.ops.windows.settings import Shape
 
 _LEAST_WORK = 50_000  # Multiply-adds for one image. Below this, the cost of a call decides.
+_LEAST_DENSE_WORK = 16_000  # The same for a dense layer, whose batches are larger.
 _NARROWEST_GROUP = 8  # Fewer channels leave most of a vector empty.
 
 
@@ -22,3 +23,20 @@ class Conv(ConvSettings):
         if None not in sizes and math.prod([*sizes, *kernel]) < _LEAST_WORK:
             return "the framework is as fast on one this small"
         return None
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(ConvSettings):
+    """Its kernel has two axes, and `x` any number."""
+
+    kernel, formulas, name = kernel, formulas, "dense"
+
+    def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
+        return *shape[:-1], kernel[1]
+
+
+def why_dense_is_slower(rows: Shape, kernel: Shape) -> str | None:
+    """`rows` are the input's axes but the last. As for a convolution, the batch has no say."""
+    if None not in rows[1:] and math.prod([*rows[1:], *kernel]) < _LEAST_DENSE_WORK:
+        return "the framework is as fast on one this small"
+    return None

@@ -23,12 +23,19 @@ from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops.arguments import as_tensor, at_least_float32, dtype_of
+from keras_fusednorm.ops.dropout import Dropout
 from keras_fusednorm.ops.norm import moments
 from keras_fusednorm.ops.row_norm.settings import RowSettings
 
 
+def sum_of(norm: RowSettings, tensors: Tensors) -> Tensor:
+    if not norm.has_pre_add:
+        return tensors["x"]
+    return tensors["x"] + _dropped(norm, tensors, tensors["pre_add"])
+
+
 def forward(norm: RowSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
-    total = tensors["x"] + tensors["pre_add"] if norm.has_pre_add else tensors["x"]
+    total = sum_of(norm, tensors)
     x = _rows(norm, total, style)
     center = offset = ops.zeros_like(x[..., :1])
     d = x
@@ -65,7 +72,13 @@ def backward(norm: RowSettings, tensors: Tensors, wanted: Names, style: Style) -
             ops.reshape(total, given.shape[norm.first_axis :]), at_least_float32(dtype_of(given))
         )
 
-    return {"dx": _like(dx, given), "dgamma": over_rows(dy * x_hat), "dbeta": over_rows(dy)}
+    dx = _like(dx, given)
+    of_weights = {"dgamma": over_rows(dy * x_hat), "dbeta": over_rows(dy)}
+    return {"dx": dx, "dpre_add": _dropped(norm, tensors, dx), **of_weights}
+
+
+def _dropped(norm: RowSettings, tensors: Tensors, x: Tensor) -> Tensor:
+    return Dropout(tensors["kept"], norm.rate).apply(x) if "kept" in tensors else x
 
 
 def _rows(norm: RowSettings, tensor: Tensor, style: Style) -> Tensor:

@@ -19,11 +19,12 @@ def forward(norm: RowSettings, tensors: Tensors, wanted: Names) -> Tensors:
 def backward(norm: RowSettings, tensors: Tensors, wanted: Names) -> Tensors:
     x = tensors["x"]
     row = Spec(x.shape[norm.first_axis :], backend.real(x))
-    outputs = only({"dx": Spec(x.shape, x.dtype), "dgamma": row, "dbeta": row}, *wanted)
-    inputs = only(tensors, "x", "dy", "dsum", "gamma", "statistics")
+    data = Spec(x.shape, x.dtype)
+    outputs = only({"dx": data, "dpre_add": data, "dgamma": row, "dbeta": row}, *wanted)
+    inputs = only(tensors, "x", "dy", "dsum", "gamma", "statistics", "kept")
     return backend.call_kernel("row_norm_backward", inputs, outputs, _settings(norm))
 
 
 def _settings(norm: RowSettings) -> dict[str, float]:
     kind = ("layer", "rms", "scaled").index(norm.kind)
-    return {"kind": kind, "first_axis": norm.first_axis, "epsilon": norm.epsilon}
+    return {"kind": kind, "first_axis": norm.first_axis, "epsilon": norm.epsilon, "rate": norm.rate}

@@ -1,4 +1,4 @@
-"""The op. Its inputs are `x`, and any of `gamma`, `beta` and `pre_add`."""
+"""The op. Its inputs are `x`, and any of `gamma`, `beta`, `pre_add` and that one's `kept`."""
 
 import dataclasses
 
@@ -15,7 +15,7 @@ from keras_fusednorm.ops.row_norm.settings import RowSettings
 @dataclasses.dataclass(frozen=True)
 class RowNorm(RowSettings):
     kernel, formulas = kernel, formulas
-    optional, shared = ("sum",), ("gamma", "beta")
+    optional, shared, constants = ("sum",), ("gamma", "beta"), ("kept",)
 
     @property
     def splits(self) -> bool:
@@ -47,15 +47,14 @@ class RowNorm(RowSettings):
         # From here on x is what was normalized, so that a graph lets go of both addends.
         known = {name: t for name, t in tensors.items() if name not in ("x", "pre_add", "sum", "y")}
         known = {"x": tensors["sum" if self.has_pre_add else "x"], **known}
-        found = engine.backward(
-            self, known, ("dx", *(n for n in ("dgamma", "dbeta") if n in wanted))
-        )
-        return found | {"dpre_add": found["dx"]}
+        own = ("dgamma", "dbeta", "dpre_add") if "kept" in known else ("dgamma", "dbeta")
+        found = engine.backward(self, known, ("dx", *(name for name in own if name in wanted)))
+        return found if "kept" in known else found | {"dpre_add": found["dx"]}
 
     def by_vendor(self, tensors: Tensors) -> Tensors | None:
         if self.kind == "scaled":
             return None
-        x = tensors["x"] + tensors["pre_add"] if self.has_pre_add else tensors["x"]
+        x = formulas.sum_of(self, tensors)
         weights = (tensors.get("gamma"), tensors.get("beta"))
         y = backend.vendor.row_norm(
             x, *weights, self.first_axis, self.epsilon, self.kind == "layer"

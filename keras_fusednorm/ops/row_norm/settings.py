@@ -12,3 +12,4 @@ class RowSettings(Op):
     epsilon: float
     has_pre_add: bool = False
     return_sum: bool = False
+    rate: float = 0.0  # Of the dropout on `pre_add`, whose choice is in `kept`.

@@ -24,6 +24,8 @@ def around(
         if stage.norm is None:
             return activations.apply(stage.activation, x, exact=True)
         inputs = {"x": x, **stage.own(tensors)}
+        if "residual" in inputs:
+            inputs["residual"] = as_tensor(inputs["residual"], dtype)
         found = stage.norm.formulas.forward(stage.norm, inputs, ("y",), Style(style.wide))
         results.update(stage.named(found))
         return found["y"]
@@ -38,7 +40,7 @@ def around(
     if given in ("float16", "bfloat16"):  # As a layer of its own would round it.
         x = as_tensor(as_tensor(x, given), dtype)
     if chain.measures:
-        measured = View(Norm(3, 0, 0.0), x, Style(style.wide)).measure()
+        measured = View(Norm(len(x.shape) - 1, 0, 0.0), x, Style(style.wide)).measure()
         results |= {
             name: as_tensor(value, Style().dtype(given)) for name, value in zip(MOMENTS, measured)
         }

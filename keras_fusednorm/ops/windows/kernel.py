@@ -1,22 +1,18 @@
 """What the calls of the windowed kernels share. The norm's kernels take the passes of their own."""
 
-import functools
-from collections.abc import Callable
-from typing import Any
-
 from keras import ops
 
 from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
-from keras_fusednorm.ops.arguments import as_tensor, dtype_of, only
+from keras_fusednorm.ops import arguments
+from keras_fusednorm.ops.arguments import only
 from keras_fusednorm.ops.norm import formulas, kernel
 from keras_fusednorm.ops.norm.op import Norm
-from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Windowed
+from keras_fusednorm.ops.windows.settings import IMAGES, MOMENTS, Stage, Windowed
 
 CONSTANTS = ("statistics", "gamma", "beta")
-_IMAGES = ("x", "y", "dx", "dy", "convolved")
 
-Pass = Callable[[Any, Tensors, Names], Tensors]
+in_full_precision = arguments.in_full_precision(*IMAGES)
 
 
 def convolve(
@@ -25,12 +21,12 @@ def convolve(
     """In training it measures x, convolves while it measures the result, and normalizes that."""
     x, before, after = tensors["x"], chain.before, chain.after
     shape = chain.output_shape(x.shape, tensors["kernel"].shape)
-    data, channels = Spec(shape, x.dtype), Spec(shape[3:], backend.real(x))
+    data, channels = Spec(shape, x.dtype), Spec(shape[-1:], backend.real(x))
     results = statistics(before, tensors, wanted)
     if not after.measured and not chain.measures:
         results |= statistics(after, tensors, wanted)
         outputs = only({"y": data, "convolved": data}, *wanted)
-        inputs = operands(tensors | results, before, after) | only(tensors, "bias")
+        inputs = operands(tensors | results, before, after) | only(tensors, "bias", "out_residual")
         return results | backend.call_kernel(name, inputs, outputs, settings)
 
     outputs = {"convolved": data, **dict.fromkeys(MOMENTS, channels)}
@@ -56,27 +52,10 @@ def go_back(
     x, before = inputs["x"], chain.before
     outputs = {"dx": Spec(x.shape, x.dtype), **more_outputs}
     if before.gradients(wanted):
-        channels = Spec(x.shape[3:], backend.real(x))
+        channels = Spec(x.shape[-1:], backend.real(x))
         outputs |= {"in_dgamma": channels, "in_dbeta": channels}
     found = backend.call_kernel(name, inputs, outputs, settings | {"in_measured": before.measured})
     return found | stage_gradients(before, before.own(inputs | found), wanted)
-
-
-def in_full_precision(run: Pass) -> Pass:
-    """For a kernel that reads no half-precision tensors."""
-
-    @functools.wraps(run)
-    def widened(chain: Any, tensors: Tensors, wanted: Names) -> Tensors:
-        dtype = dtype_of(tensors["x"])
-        if dtype in ("float32", "float64"):
-            return run(chain, tensors, wanted)
-        return _images_as(run(chain, _images_as(tensors, "float32"), wanted), dtype)
-
-    return widened
-
-
-def _images_as(tensors: Tensors, dtype: str) -> Tensors:
-    return tensors | {name: as_tensor(x, dtype) for name, x in only(tensors, *_IMAGES).items()}
 
 
 def statistics(stage: Stage, tensors: Tensors, wanted: Names) -> Tensors:
@@ -89,7 +68,9 @@ def statistics(stage: Stage, tensors: Tensors, wanted: Names) -> Tensors:
             stage.norm, {"x": tensors["x"], **own}, ("statistics", *_moving(stage.norm))
         )
     else:  # Given statistics need only a tensor with their channels.
-        found = kernel.forward(stage.norm.but(axis=0), {"x": own["mean"], **own}, ("statistics",))
+        found = kernel.forward(
+            stage.norm.but(axis=0, has_residual=False), {"x": own["mean"], **own}, ("statistics",)
+        )
     return stage.named(found)
 
 

@@ -16,6 +16,7 @@ from keras_fusednorm.ops.norm.op import Norm
 
 Shape = Sequence[Any]  # A size may be None.
 MOMENTS = ("mean", "offset", "variance")
+IMAGES = ("x", "y", "convolved", "out_residual")  # The tensors that have a batch axis.
 
 
 class Window(NamedTuple):
@@ -99,7 +100,7 @@ class Windowed(Op):
         return not (self.before.measured or self.after.measured or self.measures)
 
     def batch_axis(self, name: str) -> int | None:
-        return 0 if name in ("x", "y", "dx", "dy", "convolved") else None
+        return 0 if name.removeprefix("d") in IMAGES else None
 
     @property
     def saves(self) -> Names:
