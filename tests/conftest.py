@@ -110,6 +110,7 @@ def ran(monkeypatch):
         for method in ("run", "run_later"):
             spy(engine, method, lambda op, name=name: found.append((name, op.name)))
     spy(backend, "call_kernel", found.kernels.append)
+    frameworks.forget_traces()
     return found
 
 

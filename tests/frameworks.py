@@ -9,6 +9,8 @@ BACKEND = keras.backend.backend()
 
 if BACKEND == "tensorflow":
     import tensorflow as tf
+
+    from keras_fusednorm.backend.tensorflow import alternatives
 elif BACKEND == "jax":
     import jax
 else:
@@ -36,6 +38,12 @@ def set_up():
 def optimize(wanted):
     if BACKEND == "jax":
         jax.config.update("jax_disable_most_optimizations", not wanted)
+
+
+def forget_traces():
+    """A trace that an earlier test has left would run its kernel without a call that shows."""
+    if BACKEND == "tensorflow":
+        alternatives._traced.cache_clear()
 
 
 def keep_float64(keep=True):

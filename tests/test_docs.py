@@ -11,7 +11,7 @@ import keras_fusednorm as kf
 from keras_fusednorm.cli import demo
 from tests.frameworks import BACKEND
 from tests.helpers import DATA, ROOT, array, assert_close, assert_same, scramble
-from tests.models import engines_of
+from tests.models import engines_of, rows_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 DOWNLOADS = "hf_hub_download"
@@ -55,7 +55,7 @@ def test_what_the_readme_and_the_demo_teach_restores_both_ways(source, tmp_path,
     else:
         ours, stock = (demo.network(source, (8, 8), 3) for _ in range(2))
         kf.accelerate(ours)
-    assert "relu" in kf.explain(ours).rows[0].fused.lower()
+    assert "relu" in rows_of(ours)[0].fused.lower()
     for seed, (old, new) in enumerate([(ours, stock), (stock, ours)]):
         checkpoint(model=new).restore(
             checkpoint(model=scramble(old, seed)).save("c")

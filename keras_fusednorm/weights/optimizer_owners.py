@@ -140,10 +140,9 @@ class _Alignment:
                 dataclasses.replace(field, name=labels[field.name]) for field in own.fields
             )
         weights = target.weights
-        if {"gamma", "beta", "moving_mean"} <= weights.keys() and 2 * first.shape[0] == size:
-            return Layout(
-                batch_norm_fields(size // 2, [weights["gamma"].label, weights["beta"].label])
-            )
+        vectors = [weights[key].label for key in ("gamma", "beta") if key in weights]
+        if "moving_mean" in weights and len(vectors) * first.shape[0] == size:
+            return Layout(batch_norm_fields(first.shape[0], vectors))
         following = (run[0] for run in itertools.islice(self._runs, start, None))
         cells = dict.fromkeys(itertools.takewhile(lambda each: each.recurrent, following))
         found = cudnn_layout(list(cells), size)

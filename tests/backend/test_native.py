@@ -330,7 +330,7 @@ def test_without_the_library_another_engine_runs_after_one_warning(tmp_path):
         import keras_fusednorm as kf
 
         warnings.simplefilter("always")
-        stack = [kf.FusedBatchNormalization(), layers.DepthwiseConv1D(1), kf.PackedLSTM(2)]
+        stack = [kf.FusedBatchNormalization(), keras.layers.DepthwiseConv1D(1), kf.PackedLSTM(2)]
         model = kf.accelerate(keras.Sequential([keras.Input((2, 4)), *stack]))
         model.compile("sgd", "mse")
         model.fit(np.ones((4, 2, 4)), np.ones((4, 2)), verbose=0)

@@ -150,7 +150,7 @@ def test_applications(name, absorbed):
     assert [layer.name for layer in fused.layers if layer.weights] == [
         layer.name for layer in model.layers if layer.weights
     ]
-    assert sum("+" in row.fused for row in kf.explain(fused).rows) == absorbed
+    assert sum("+" in row.fused for row in rows_of(fused)) == absorbed
     x = normal((2, 32, 32, 3), std=50)
     assert_close(fused(x), model(x), 1e-4)
 
