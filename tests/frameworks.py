@@ -1,5 +1,6 @@
 """Gradients and tracing in each framework's own terms, so that one test serves all three."""
 
+import contextlib
 import contextvars
 
 import keras
@@ -50,9 +51,16 @@ def keep_float64(keep=True):
     if BACKEND == "tensorflow":
         return
     if hasattr(keras.config, "set_x64_mode"):
+        if BACKEND == "jax" and not keep:  # Keras turns this on, and never off again.
+            jax.config.update("jax_explicit_x64_dtypes", "warn")
         keras.config.set_x64_mode("explicit_x64" if keep else "off")
     elif keep:
         pytest.skip("this Keras narrows float64")
+
+
+def differentiating_float64_padding():
+    """In the mode that Keras sets, JAX cannot take the gradient of a stock `ZeroPadding` layer."""
+    return jax.enable_x64() if BACKEND == "jax" else contextlib.nullcontext()
 
 
 def eager(function):

@@ -13,7 +13,7 @@ import keras_fusednorm as kf
 from keras_fusednorm.chains.walking import walk
 from tests.frameworks import BACKEND
 from tests.helpers import array, assert_close, assert_same, normal, scramble
-from tests.models import assert_accelerates, engines_of, functional, step_of
+from tests.models import assert_accelerates, engines_of, functional, rows_of, step_of
 
 pytestmark = pytest.mark.usefixtures("native")
 X, Y = array((8, 6, 6, 3)), array((8, 2), seed=1)
@@ -293,7 +293,7 @@ def test_a_class_can_be_declared_an_rms_norm(ran):
 
     model = functional(lambda x: Mine(doubled=True)(Mine(0.1)(x + layers.Dense(3)(x))))
     assert_accelerates(model, normal((4, 3)))
-    first, second = kf.explain(model).rows
+    first, second = rows_of(model)
     assert (first.fused, first.engine, second.engine) == ("residual + RMS norm", "native", "stock")
     assert "differs by" in second.note and ran.count(("native", "rms_norm")) == 1
 

@@ -10,7 +10,7 @@ import keras_fusednorm as kf
 from keras_fusednorm import engines
 from keras_fusednorm.chains import report
 from keras_fusednorm.cli.bench import networks
-from tests.frameworks import BACKEND, fastest, keep_float64
+from tests.frameworks import BACKEND, differentiating_float64_padding, fastest, keep_float64
 from tests.helpers import array, assert_close, tensor
 from tests.models import step_of
 
@@ -34,14 +34,15 @@ def test_mobilenet_has_the_stock_gradients_and_takes_the_stock_steps():
     keras.config.set_dtype_policy("float64")
     stock, fast = mobilenet(), kf.accelerate(mobilenet())
     x, y = tensor(array((4, 64, 64, 3)), "float64"), tensor(array((4, 5), 1), "float64")
-    assert_close(step_of(fast, x, True, fastest), step_of(stock, x, True, fastest), 1e-7)
 
     def changes(model):
         before = model.get_weights()
         losses = [model.train_on_batch(x, y) for _ in range(3)]
         return [np.array(losses), *(new - old for new, old in zip(model.get_weights(), before))]
 
-    assert_close(changes(fast), changes(stock), 1e-6)
+    with differentiating_float64_padding():
+        assert_close(step_of(fast, x, True, fastest), step_of(stock, x, True, fastest), 1e-7)
+        assert_close(changes(fast), changes(stock), 1e-6)
 
 
 def words_of(op):
@@ -71,7 +72,8 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
     # Each convolution has a row, and so has each norm, with its own side of a convolution's chain.
     rows = kf.explain(model, example=x).rows
     convolutions = [row.fused for row in rows if "conv" in row.layer.rpartition("/")[2]]
-    assert (len(convolutions), len(rows)) == (13, 26)
+    convolutions.append(rows[-1].fused)  # The dense head runs as one.
+    assert (len(convolutions), len(rows)) == (14, 27)
     alone = [words for words in chains if "convolution" not in words and "depthwise" not in words]
     assert sorted(chains) == sorted(convolutions + alone)
     assert not collections.Counter(alone) - collections.Counter(row.fused for row in rows)

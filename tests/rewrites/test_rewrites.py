@@ -116,7 +116,7 @@ def test_patterns(name, tmp_path):
     body, expected = GRAPHS[name]
     model = functional(body)
     fused = kf.fuse(model)
-    assert [row.fused.partition(" + ")[2] for row in kf.explain(fused).rows] == expected
+    assert [row.fused.partition(" + ")[2] for row in rows_of(fused)] == expected
     assert all_stock(model)
     assert_equivalent(fused, model, tmp_path)
 
@@ -150,7 +150,8 @@ def test_applications(name, absorbed):
     assert [layer.name for layer in fused.layers if layer.weights] == [
         layer.name for layer in model.layers if layer.weights
     ]
-    assert sum("+" in row.fused for row in rows_of(fused)) == absorbed
+    norms = {layer.name for layer in fused.layers if isinstance(layer, kf.FusedBatchNormalization)}
+    assert sum("+" in row.fused for row in rows_of(fused) if row.layer in norms) == absorbed
     x = normal((2, 32, 32, 3), std=50)
     assert_close(fused(x), model(x), 1e-4)
 
@@ -220,7 +221,7 @@ def test_a_subclassed_model(tmp_path):
     with pytest.warns(UserWarning, match="left custom"):
         fused = kf.fuse(scramble(model))
     assert isinstance(fused, Net) and type(model.norm) is layers.BatchNormalization
-    assert [row.fused for row in kf.explain(fused).rows] == [
+    assert [row.fused for row in rows_of(fused)] == [
         "batch norm",
         "batch norm" + " + relu" * (BACKEND != "jax"),  # JAX does not show `ops.relu`.
         "group norm",
