@@ -72,8 +72,7 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
     # Each convolution has a row, and so has each norm, with its own side of a convolution's chain.
     rows = kf.explain(model, example=x).rows
     convolutions = [row.fused for row in rows if "conv" in row.layer.rpartition("/")[2]]
-    convolutions.append(rows[-1].fused)  # The dense head runs as one.
-    assert (len(convolutions), len(rows)) == (14, 27)
+    assert (len(convolutions), len(rows), rows[-1].fused) == (13, 27, "dense")
     alone = [words for words in chains if "convolution" not in words and "depthwise" not in words]
     assert sorted(chains) == sorted(convolutions + alone)
     assert not collections.Counter(alone) - collections.Counter(row.fused for row in rows)
