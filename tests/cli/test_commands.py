@@ -273,6 +273,8 @@ def test_the_benchmarks_pytorch_models_have_their_namesakes_weights(name):
     pytest.importorskip("torch")
     from keras_fusednorm.cli.bench import in_keras, pytorch_models, suites
 
-    ours = in_keras._whole(keras, "stock", suites.Case("model", (1, 96, 96, 3), {"name": name}))
+    ours = in_keras.whole_model(
+        keras, "stock", suites.Case("model", (1, 96, 96, 3), {"name": name})
+    )
     counts = [weight.numel() for weight in pytorch_models.MODELS[name]().parameters()]
     assert sum(counts) == sum(np.prod(weight.shape) for weight in ours.trainable_weights)

@@ -56,7 +56,8 @@ class MultiHeadAttention(Rule):
         if (mask := options.get("attention_mask")) is not None:
             mask = arguments.as_tensor(mask)
             if arguments.dtype_of(mask) != "bool":
-                mask = mask > 0.5 if inside.has_dropout else mask != 0  # As Keras reads it.
+                # Keras reads a mask of numbers in one way with dropout, and in another without.
+                mask = ops.greater(mask, 0.5) if inside.has_dropout else ops.not_equal(mask, 0)
             tensors["mask"] = ops.expand_dims(mask, 1) if len(mask.shape) == 3 else mask
         if misfit(tensors):
             return Declined("its shapes broadcast")

@@ -23,5 +23,9 @@ def step(case: Case, threads: int) -> Callable[[], Any]:
     with tempfile.TemporaryDirectory() as folder:
         model.export(f"{folder}/model.onnx", format="onnx", verbose=False)
         session = onnxruntime.InferenceSession(f"{folder}/model.onnx", options)
-    feed = {session.get_inputs()[0].name: x}
+    images, *constants = session.get_inputs()
+    feed = {images.name: x}
+    # An export makes inputs of a `Normalization` layer's mean and variance. Here they are 0 and 1.
+    for constant in constants:
+        feed[constant.name] = np.full(constant.shape, "/Sqrt/" in constant.name, "float32")
     return lambda: session.run(None, feed)
