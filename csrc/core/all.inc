@@ -6,6 +6,6 @@
 #include "core/statistics.inc"
 #include "core/passes.inc"
 #include "core/stages.inc"
+#include "core/matmul.inc"
 #include "core/images.inc"
 #include "core/window.inc"
-#include "core/matmul.inc"

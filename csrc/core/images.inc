@@ -69,6 +69,9 @@ class Source {
   // If so, the channels that are read may run on into the next pixels.
   bool is_plain() const { return !stage_; }
 
+  // A row for each pixel. It leaves out the stage.
+  Matrix<R> as_matrix() const { return {data_, shape.channels, 1}; }
+
   // Puts pixel i at to + i * pitch, in whole vectors. A pixel outside the image is zero, whatever
   // the stage is.
   __attribute__((noinline)) void read(const Run& run, Channels channels, R* to, Index pitch) const {

@@ -24,7 +24,7 @@ struct Panel {
     const Index pitch = round_up(width, kLanes<R>);
     if (from.column == 1) {
       for (Index k = 0; k < depth; ++k) {
-        prefetch(from.data, (k + 8) * from.row);
+        prefetch(from.data, (k + 16) * from.row);
         each_vector<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
           store(data + k * pitch + j, load(from.data + k * from.row + j, n));
         });

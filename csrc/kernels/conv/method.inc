@@ -18,6 +18,11 @@ struct Axis {
   Index size() const { return taps.size(); }
   bool is_unbroken() const { return taps.back().offset - taps.front().offset == size() - 1; }
 
+  // Whether position i reads pixel i alone, of a source with this many.
+  bool is_pointwise(Index pixels) const {
+    return size() == 1 && taps[0].offset == 0 && stride == 1 && count == pixels;
+  }
+
   static Axis forward(const Window& window) {
     Axis axis{window.outputs, 0, 1, window.stride, {}};
     for (Index k = 0; k < window.taps; ++k) {

@@ -34,11 +34,19 @@ template <class R>
 void correlate(const Method<R>& method, const Source<R>& source, const R* kernel, Sink<R>& sink,
                int threads) {
   constexpr Index kWeightsInCache = 1 << 19, kOperandsInCache = 3 << 15, kDepthAtOnce = 256;
+  constexpr Index kBand = 64;
+  static_assert(kBand % kPanel<R> == 0);
   const Correlation& c = method.problem;
   const Index positions = method.positions(), points = method.points;
   if (positions == 0) return;
   const Index depth = method.depth(c.sources);
   const Index panel_pitch = round_up(std::min(c.targets, kPanel<R>), kLanes<R>);
+  // The products of a *band* of panels are written together, so that a pixel's write is long.
+  const Index band = points == 1 ? kBand : kPanel<R>;
+  const Index band_pitch = round_up(std::min(c.targets, band), kLanes<R>);
+  // A plain source of a pointwise convolution is the left operand as it lies.
+  const bool in_place = source.is_plain() && c.down.is_pointwise(source.shape.rows) &&
+                        c.across.is_pointwise(source.shape.columns);
   const Index most_rows = std::clamp<Index>(
       kOperandsInCache / (points * (depth + panel_pitch)) / kTileRows, 4, 16) * kTileRows;
   const Index blocks = ceil_div(positions, most_rows), parts = std::min(blocks, kEnoughTasks);
@@ -73,14 +81,18 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
     }
 
     Stack<R> left = Stack<R>::of(most_rows, left_pitch(points, depth));
-    Stack<R> products = Stack<R>::of(most_rows, panel_pitch);
+    Stack<R> products = Stack<R>::of(most_rows, band_pitch);
     left.data = memory.operands.at_least<R>(points * (left.point_pitch + products.point_pitch));
     products.data = left.at(points, 0);
     const Index steps = std::max<Index>(ceil_div(depth, kDepthAtOnce), 1);
     const Share own(blocks, index % parts, parts);
     for (Index b = own.begin; b < own.end; ++b) {
       const Share block(positions, b, blocks);
-      method.gather(source, block, {group * c.sources, c.sources}, left);
+      if (!in_place) method.gather(source, block, {group * c.sources, c.sources}, left);
+      const auto left_of = [&](Index point) {
+        if (in_place) return source.as_matrix().at(block.begin, group * c.sources);
+        return Matrix<R>{left.at(point, 0), left.row_pitch, 1};
+      };
       for (Index panel = 0; panel < panels.parts; ++panel) {
         const Stack<R> weights = weights_of(panel);
         for (Index i = 0; i < points * steps; ++i) {
@@ -88,12 +100,15 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
           const Share some(depth, i % steps, steps);
           const Panel<R> right{weights.at(point, some.begin), some.end - some.begin,
                                panels[panel].count};
-          right.multiply({left.at(point, 0) + some.begin, left.row_pitch, 1},
-                         block.end - block.begin, products.at(point, 0), products.row_pitch,
+          right.multiply(left_of(point).at(0, some.begin), block.end - block.begin,
+                         products.at(point, 0) + panels[panel].first % band, products.row_pitch,
                          i % steps > 0);
         }
-        const Channels written{tally.channels.first + panels[panel].first, panels[panel].count};
-        method.scatter(products, block, written, sink, tally);
+        const Index first = panels[panel].first / band * band;
+        const Index end = panels[panel].first + panels[panel].count;
+        if (end - first == band || end == strip.count) {
+          method.scatter(products, block, {tally.channels.first + first, end - first}, sink, tally);
+        }
       }
       tally.flush();
     }
