@@ -24,6 +24,15 @@ def only_on(name):
     return pytest.mark.skipif(name != BACKEND, reason=f"for {name}")
 
 
+def lacks_onednn():
+    """Whether this is TensorFlow on a processor for which it leaves oneDNN off."""
+    if BACKEND != "tensorflow":
+        return False
+    from keras_fusednorm.backend.tensorflow import tracing
+
+    return not tracing.uses_onednn()
+
+
 def set_up():
     """Two CPUs, for the distribution tests. This must precede the first op."""
     if BACKEND == "tensorflow":

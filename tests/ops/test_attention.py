@@ -83,6 +83,12 @@ def test_any_shape(native, data):
     )
 
 
+def test_a_bias_for_all_keys_alike_has_no_gradient(native):
+    inputs = [*sequences(), normal((2, 1, 7, 1))]
+    dbias = with_gradients(lambda *given: kf.ops.attention(*given, engine="native"), inputs)[-1]
+    assert_same([dbias], [np.zeros((2, 1, 7, 1))])
+
+
 def test_it_gives_what_keras_gives(native):
     inputs, mask = sequences(group=2, value_size=5), ops.array(flags((2, 4, 7, 9), 0.3))
     options = {"mask": mask, "scale": 0.3, "is_causal": True}

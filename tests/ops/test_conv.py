@@ -13,7 +13,7 @@ from keras_fusednorm.backend import library
 from keras_fusednorm.ops.conv.op import Conv
 from keras_fusednorm.ops.windows.settings import Window
 from tests import oracles
-from tests.frameworks import BACKEND, fastest
+from tests.frameworks import BACKEND, fastest, lacks_onednn
 from tests.helpers import (
     array,
     assert_close,
@@ -173,6 +173,8 @@ CHAINS = {
 
 @pytest.mark.parametrize("name", CHAINS)
 def test_chains(name):
+    if name == "transposed, dilated" and lacks_onednn():
+        pytest.skip("The stock layer needs oneDNN for this.")
     make, words = CHAINS[name]
     model = scramble(stack((13, 30, 6), *make()))
     assert_accelerates(model, normal((3, 13, 30, 6)), run=fastest, engine="native")

@@ -29,7 +29,10 @@ def backward(op: AttentionSettings, tensors: Tensors, wanted: Names) -> Tensors:
 
     query = tensors["query"]
     results = call({f"d{name}": Spec(tensors[name].shape, query.dtype) for name in _SEQUENCES})
-    if "dbias" in wanted:  # It is as large as the scores, so a graph must be able to drop it.
+    if "dbias" in wanted and tensors["bias"].shape[3] == 1:
+        # A softmax does not see what is added to all of a row. A sum would give rounding errors.
+        results["dbias"] = ops.zeros_like(tensors["bias"], query.dtype)
+    elif "dbias" in wanted:  # It is as large as the scores, so a graph must be able to drop it.
         batch, length, heads, _ = query.shape
         whole = Spec((batch, heads, length, tensors["key"].shape[1]), query.dtype)
         dscores = call({"dscores": whole})["dscores"]
