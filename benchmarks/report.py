@@ -35,10 +35,6 @@ def cases(suites: Suites, names: Iterable[str]) -> dict[tuple[str, str], Case]:
     return found
 
 
-def whole_steps(suites: Suites) -> dict[str, Case]:
-    return {label.split()[0]: case for (_, label), case in cases(suites, WHOLE_STEPS).items()}
-
-
 def ratio(results: dict[str, Any], peer: str, measure: str = "ms") -> float:
     return results[peer][measure] / results["fused"][measure]
 
@@ -47,23 +43,39 @@ def markdown(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows))
 
 
-def steps_table(suites: Suites) -> str:
-    def beside_stock(results: dict[str, Any], measure: str) -> str:
-        if measure not in results.get("fused", ()):
-            return ""
-        stock, ours = (results[who][measure] for who in ("stock", "fused"))
-        return f"{stock:.0f} → {ours:.0f} (**{stock / ours:.2f}x**)"
+def figure_of(value: float) -> str:
+    return f"{value:.0f}" if value >= 20 else f"{value:.1f}"
 
+
+def beside_stock(results: dict[str, Any], measure: str) -> str:
+    if measure not in results.get("fused", ()):
+        return ""
+    stock, ours = (results[who][measure] for who in ("stock", "fused"))
+    return f"{figure_of(stock)} → {figure_of(ours)} (**{stock / ours:.2f}x**)"
+
+
+def times(case: Case, peer: str) -> list[str]:
+    """A cell for each back end, and one for a peer that is no Keras."""
+    cells = [beside_stock(case.get(backend, {}), "ms") for backend in BACKENDS]
+    theirs = case["tensorflow"].get(peer)
+    return [*cells, figure_of(theirs["ms"]) if theirs else ""]
+
+
+def steps_table(suites: Suites) -> str:
     rows = [
-        [
-            model,
-            *(beside_stock(case.get(backend, {}), "ms") for backend in BACKENDS),
-            f"{plain['ms']:.0f}" if (plain := case["tensorflow"].get("pytorch")) else "",
-            beside_stock(case["tensorflow"], "peak_mb"),
-        ]
-        for model, case in whole_steps(suites).items()
+        [label, *times(case, "pytorch"), beside_stock(case["tensorflow"], "peak_mb")]
+        for (_, label), case in cases(suites, WHOLE_STEPS).items()
     ]
-    return markdown(["Model", *BACKENDS.values(), "Plain PyTorch", "Peak MiB on TensorFlow"], rows)
+    header = ["Model and input", *BACKENDS.values(), "Plain PyTorch", "Peak MiB on TensorFlow"]
+    return markdown(header, rows)
+
+
+def predict_table(suites: Suites) -> str:
+    rows = [
+        [label.replace(" predict", ""), *times(case, "onnxruntime")]
+        for (_, label), case in cases(suites, ["predict"]).items()
+    ]
+    return markdown(["Model and input", *BACKENDS.values(), "ONNX Runtime"], rows)
 
 
 def suites_table(suites: Suites) -> str:
@@ -93,7 +105,8 @@ def losses_table(suites: Suites) -> str:
 
 
 def chart(results: dict[str, Any]) -> None:
-    steps = whole_steps(results["suites"])
+    labelled = cases(results["suites"], WHOLE_STEPS)
+    steps = {label.split()[0]: case for (_, label), case in labelled.items()}
     figure, panels = plt.subplots(1, 4, figsize=(11, 3), layout="constrained", sharey=True)
     for panel, model in zip(panels, CHARTED):
         stock, ours = ([steps[model][b][w]["ms"] for b in BACKENDS] for w in ("stock", "fused"))
@@ -120,6 +133,7 @@ def main() -> None:
     parts = {
         "machine": "; ".join(f"{key}: {value}" for key, value in results["machine"].items()),
         "steps": steps_table(results["suites"]),
+        "predict": predict_table(results["suites"]),
         "suites": suites_table(results["suites"]),
         "losses": losses_table(results["suites"]),
     }
