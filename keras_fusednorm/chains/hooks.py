@@ -86,7 +86,8 @@ def _dispatch(scope: Scope, layer: keras.Layer, name: str, args: Any, kwargs: An
     stock = getattr(type(layer), name)
     if name == internals.RUN_GRAPH:
         return _run_graph(scope, layer, functools.partial(stock, layer), *args, **kwargs)
-    if (rule := rules.of(layer)) and rule.method == name:
+    rule = rules.of(layer)
+    if rule and rule.method == name and not (args and scope.passes_by(rule, layer, args[0])):
         return scope.call(rule, layer, args, kwargs)
     if (
         scope.sees_ops

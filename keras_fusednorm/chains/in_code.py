@@ -81,6 +81,15 @@ class Scope:
     def finished(self, structure: Any) -> Any:
         return binding.finished(binding.mapped(self.value_of, structure))
 
+    def passes_by(self, rule: Rule, layer: keras.Layer, x: Any) -> bool:
+        """Whether the rule need not be asked. A rehearsal always asks, to learn the reason."""
+        if self.choices.engine == "native" or report.current():
+            return False
+        if isinstance(x, keras.KerasTensor):
+            return rule.is_too_small(layer, x.shape)
+        value = Value.of(x)
+        return value.is_dense_float and rule.is_too_small(layer, value.shape)
+
     def call(
         self, rule: Rule, layer: keras.Layer, args: Sequence[Any], kwargs: dict[str, Any]
     ) -> Any:

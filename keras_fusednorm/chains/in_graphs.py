@@ -94,6 +94,8 @@ class Run:
         rule = rules.of(operation)
         if rule is None or rule.method != "call":
             return Declined()
+        if self._scope.passes_by(rule, operation, node.input_tensors[0]):
+            return Declined()
         if why := _why_keras_calls(operation):
             return self._left(node, why)
         args, kwargs = node.arguments.fill_in(self._values)

@@ -11,7 +11,7 @@ from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, library
 from keras_fusednorm.chains import report
 from keras_fusednorm.chains.marks import Choices
-from keras_fusednorm.chains.pending import Pending, Value
+from keras_fusednorm.chains.pending import Pending, Shape, Value
 from keras_fusednorm.engines.base import stand_in
 from keras_fusednorm.layers.common import HasEngine
 
@@ -127,6 +127,10 @@ class Rule:
             ):
                 return "a subclass may compute anything"
         return None
+
+    def is_too_small(self, layer: keras.Layer, shape: Shape) -> bool:
+        """Whether `apply` is sure to decline this size under "auto". It saves a call's overhead."""
+        return False
 
     def apply(self, call: Call) -> Result:
         raise NotImplementedError

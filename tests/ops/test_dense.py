@@ -12,7 +12,7 @@ from keras_fusednorm import engines
 from keras_fusednorm.ops.activations import Activation
 from keras_fusednorm.ops.conv.op import Dense
 from keras_fusednorm.ops.windows.settings import Stage, Window
-from tests.frameworks import fastest
+from tests.frameworks import BACKEND, fastest
 from tests.helpers import array, assert_close, normal, scramble, stack, tensor, wide, with_gradients
 from tests.models import assert_accelerates, functional
 
@@ -123,9 +123,17 @@ def test_a_mask_passes_through():
     assert_close(kf.accelerate(network(), "native")(x), network()(x))
 
 
-def test_auto_leaves_a_small_one_to_the_framework():
-    model = kf.accelerate(stack((200,), layers.Dense(200), layers.Dense(10)))
-    assert "small" in kf.explain(model).rows[1].note
+def test_auto_leaves_a_small_one_to_the_framework(ran):
+    model = stack((70, 512), layers.Dense(512), layers.Dense(10))
+    assert_accelerates(model, normal((1, 70, 512)), run=fastest)
+    large, small = kf.explain(model).rows
+    assert (large.engine, small.engine) == ("native", "stock") and "small" in small.note
+    assert ran == [("native", "dense")]
+
+
+def test_auto_takes_single_rows_on_tensorflow_alone():
+    (row,) = kf.explain(kf.accelerate(stack((4096,), layers.Dense(4096)))).rows
+    assert row.engine == ("native" if BACKEND == "tensorflow" else "stock")
 
 
 def test_a_wrong_width_is_refused_as_by_keras():

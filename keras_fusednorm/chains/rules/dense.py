@@ -31,6 +31,11 @@ class Dense(Rule):
             "its equation is no matrix product" if _product_of(layer) is None else None
         )
 
+    def is_too_small(self, layer: keras.Layer, shape: Shape) -> bool:
+        if not isinstance(layer, layers.Dense) or len(shape) < 2:
+            return False
+        return op.why_dense_is_slower(shape[:-1], (shape[-1], layer.units)) is not None
+
     def apply(self, call: Call) -> Result:
         layer, engine = call.operation, call.engine("dense", derived=False)
         product = _product_of(layer)

@@ -3,12 +3,14 @@
 import dataclasses
 import math
 
+from keras_fusednorm.backend import backend
 from keras_fusednorm.ops.conv import formulas, kernel
 from keras_fusednorm.ops.conv.settings import ConvSettings
 from keras_fusednorm.ops.windows.settings import Shape
 
 _LEAST_WORK = 50_000  # Multiply-adds for one image. Below this, the cost of a call decides.
-_LEAST_DENSE_WORK = 16_000  # The same for a dense layer, whose batches are larger.
+# The same for a dense layer. TensorFlow's own product is the easiest to beat.
+_LEAST_DENSE_WORK = {"tensorflow": 700_000, "jax": 4_000_000, "torch": 16_000_000}
 _NARROWEST_GROUP = 8  # Fewer channels leave most of a vector empty.
 
 
@@ -37,6 +39,10 @@ class Dense(ConvSettings):
 
 def why_dense_is_slower(rows: Shape, kernel: Shape) -> str | None:
     """`rows` are the input's axes but the last. As for a convolution, the batch has no say."""
-    if None not in rows[1:] and math.prod([*rows[1:], *kernel]) < _LEAST_DENSE_WORK:
+    if len(rows) == 1 and backend.name != "tensorflow":
+        return "the framework is faster with one row for each sample"
+    sizes = [*rows[1:], *kernel]
+    is_known = all(isinstance(size, int) for size in sizes)  # An export may leave a length free.
+    if is_known and math.prod(sizes) < _LEAST_DENSE_WORK[backend.name]:
         return "the framework is as fast on one this small"
     return None
