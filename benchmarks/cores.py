@@ -10,9 +10,9 @@ serial. Memory bandwidth, shared caches and the framework's own work are not mod
 import collections
 import ctypes
 import heapq
+import itertools
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 from unittest import mock
@@ -27,7 +27,7 @@ from keras_fusednorm.cli.bench.suites import SUITES
 CORES = (8, 16, 64)
 WAKING = 5e-6  # Seconds that a loop is charged for starting and ending its threads.
 REPEATS = 3
-Recorder = ctypes.CFUNCTYPE(None, ctypes.POINTER(ctypes.c_double), ctypes.c_int64, ctypes.c_int)
+Report = ctypes.CFUNCTYPE(None, ctypes.c_double, ctypes.POINTER(ctypes.c_double), ctypes.c_int64)
 
 
 def dealt_out(tasks: list[float], threads: int) -> float:
@@ -38,32 +38,34 @@ def dealt_out(tasks: list[float], threads: int) -> float:
     return max(ends) + WAKING
 
 
+def simulated(seconds: float, record: list[float]) -> float:
+    """A call's time with each loop dealt out. csrc/core/thread_pool.h describes the record."""
+    numbers = iter(record)
+    for threads in numbers:
+        tasks = list(itertools.islice(numbers, int(next(numbers))))
+        seconds += dealt_out(tasks, int(threads)) - sum(tasks)
+    return seconds
+
+
 def simulated_calls(step: Callable[[], Any], cores: int) -> list[tuple[str, float]]:
     """The name and the seconds of each kernel that one step calls."""
     functions, calls = library.get().functions, []
-    run, saved = functions.fusednorm_run, 0.0
+    recorded = functions.fusednorm_run_recorded
+    recorded.argtypes = [*functions.fusednorm_run.argtypes, Report]
+    recorded.restype = functions.fusednorm_run.restype
 
-    @Recorder
-    def on_loop(seconds: Any, count: int, threads: int) -> None:
-        nonlocal saved
-        start, tasks = time.perf_counter(), seconds[:count]
-        saved += sum(tasks) - dealt_out(tasks, threads)
-        saved += time.perf_counter() - start
+    def run(signature: bytes, *arguments: Any) -> Any:
+        @Report
+        def report(seconds: float, record: Any, size: int) -> None:
+            calls.append((signature.decode().partition(";")[0], simulated(seconds, record[:size])))
 
-    def timed(signature: bytes, *arguments: Any) -> Any:
-        nonlocal saved
-        saved, start = 0.0, time.perf_counter()
-        result = run(signature, *arguments)
-        calls.append((signature.decode().partition(";")[0], time.perf_counter() - start - saved))
-        return result
+        return recorded(signature, *arguments, report)
 
-    functions.fusednorm_use_recorder(on_loop)
     with (
-        mock.patch.object(functions, "fusednorm_run", timed),
+        mock.patch.object(functions, "fusednorm_run", run),
         mock.patch.object(kernels, "threads", lambda: cores),
     ):
         step()
-    functions.fusednorm_use_recorder(None)
     return calls
 
 

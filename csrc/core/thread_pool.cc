@@ -168,30 +168,29 @@ Pool* pool = [] {
 }();
 
 std::atomic<OpenMp> openmp{nullptr};
-std::atomic<Recorder> recorder{nullptr};
+thread_local std::vector<double>* recording = nullptr;
 
-void record(Recorder report, Index tasks, int threads, void (*call)(const void*, Index),
-            const void* body) {
+void record(Index tasks, int threads, void (*call)(const void*, Index), const void* body) {
   using Clock = std::chrono::steady_clock;
-  std::vector<double> seconds(tasks);
+  recording->push_back(threads);
+  recording->push_back(tasks);
   for (int thread = 0; thread < threads; ++thread) {
     ++turn;
     const Share stretch(tasks, thread, threads);
     for (Index task = stretch.begin; task < stretch.end; ++task) {
       const auto start = Clock::now();
       call(body, task);
-      seconds[task] = std::chrono::duration<double>(Clock::now() - start).count();
+      recording->push_back(std::chrono::duration<double>(Clock::now() - start).count());
     }
   }
   finish_streaming();
-  report(seconds.data(), tasks, threads);
 }
 
 }  // namespace
 
 void use_openmp(OpenMp parallel) { openmp = parallel; }
 
-void use_recorder(Recorder report) { recorder = report; }
+void record_into(std::vector<double>* record) { recording = record; }
 
 Index current_turn() { return turn; }
 
@@ -203,7 +202,7 @@ void run_tasks(Index tasks, int threads, Order order, void (*call)(const void*, 
     for (Index i = 0; i < tasks; ++i) call(body, order == Order::kForward ? i : tasks - 1 - i);
     return finish_streaming();
   }
-  if (const Recorder report = recorder) return record(report, tasks, threads, call, body);
+  if (recording) return record(tasks, threads, call, body);
   Job job(tasks, threads, order, call, body);
   if (const OpenMp parallel = openmp) {
     parallel([](void* erased) { static_cast<Job*>(erased)->join(); }, &job, threads, 0);

@@ -1,6 +1,8 @@
 // A parallel loop: on OpenMP's threads beside PyTorch, and else on threads of its own.
 #pragma once
 
+#include <vector>
+
 #include "core/call.h"
 
 namespace fusednorm {
@@ -17,10 +19,10 @@ enum class Order { kForward, kBackward };
 using OpenMp = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
 void use_openmp(OpenMp parallel);
 
-// For benchmarks/cores.py. While there is a recorder, a loop that wants several threads runs on the
-// caller's alone, and reports how long each task took.
-using Recorder = void (*)(const double* seconds, Index tasks, int threads);
-void use_recorder(Recorder recorder);
+// For benchmarks/cores.py. Once this thread records, a loop of its own that wants several threads
+// runs on it alone. The record gets the loop's count of threads, its count of tasks, and the seconds
+// that each task took. Null ends the recording.
+void record_into(std::vector<double>* record);
 
 // It changes whenever this thread begins to work on a loop. Until then, what the thread has
 // prepared for one task may serve its next.

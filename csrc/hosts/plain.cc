@@ -1,4 +1,6 @@
 // Plain C: the kernels on raw pointers, for PyTorch, and what Python asks about the library.
+#include <chrono>
+
 #include "core/thread_pool.h"
 #include "core/tiling.h"
 #include "hosts/export.h"
@@ -47,9 +49,23 @@ FUSEDNORM_EXPORT const char* fusednorm_run(const char* signature, const Index* w
   }
 }
 
-FUSEDNORM_EXPORT void fusednorm_use_openmp(OpenMp parallel) { use_openmp(parallel); }
+// The same for benchmarks/cores.py. It reports the call's seconds, and the record of its loops.
+FUSEDNORM_EXPORT const char* fusednorm_run_recorded(
+    const char* signature, const Index* words, Index inputs, Index outputs,
+    void (*report)(double seconds, const double* record, Index size)) {
+  using Clock = std::chrono::steady_clock;
+  thread_local std::vector<double> record;
+  record.clear();
+  record_into(&record);
+  const auto start = Clock::now();
+  const char* problem = fusednorm_run(signature, words, inputs, outputs);
+  const std::chrono::duration<double> seconds = Clock::now() - start;
+  record_into(nullptr);
+  report(seconds.count(), record.data(), record.size());
+  return problem;
+}
 
-FUSEDNORM_EXPORT void fusednorm_use_recorder(Recorder recorder) { use_recorder(recorder); }
+FUSEDNORM_EXPORT void fusednorm_use_openmp(OpenMp parallel) { use_openmp(parallel); }
 
 // The instruction sets that this CPU can run, fastest first; null past the last.
 FUSEDNORM_EXPORT const char* fusednorm_target(std::size_t index) {
