@@ -1,9 +1,5 @@
 // Images, channels last, as a kernel reads and writes them: through a stage, some pixels at a time.
 
-struct Channels {
-  Index first, count;
-};
-
 // Some channels, at some pixels of a tensor.
 struct Pixels {
   Index at, step, count, channels, lead;
@@ -111,13 +107,15 @@ class Source {
 // Two sums for each channel, over what one task has written. The rows are those of `Moments::Sum`.
 template <class R>
 struct Tally {
-  explicit Tally(Channels channels)
+  Tally(Channels channels, bool is_needed)
       : channels(channels),
-        recent(Moments::kSums, channels.count + kMaxLanes),
-        totals(Moments::kSums, channels.count + kMaxLanes) {}
+        is_needed(is_needed),
+        recent(Moments::kSums, is_needed ? channels.count + kMaxLanes : 0),
+        totals(Moments::kSums, recent.pitch()) {}
 
   // Before the sums in R grow long enough to drift.
   void flush() {
+    if (!is_needed) return;
     for (Index sum : {0, 1}) {
       accumulate(recent[sum], channels.count, totals[sum]);
       std::fill_n(recent[sum], recent.pitch(), 0);
@@ -126,6 +124,7 @@ struct Tally {
   }
 
   const Channels channels;
+  const bool is_needed;  // If not, it has no room for sums.
   const Scratch<R> recent;
   const Scratch<double> totals;
   Index pixels = 0;
@@ -135,7 +134,7 @@ struct Tally {
 template <class R>
 class Sink {
  public:
-  explicit Sink(const ImageShape& shape) : shape(shape) {}
+  Sink(const ImageShape& shape, bool needs_sums) : shape(shape), needs_sums_(needs_sums) {}
   virtual ~Sink() {}
 
   // Takes pixel i from from + i * pitch. All of the run must lie inside the image.
@@ -145,10 +144,11 @@ class Sink {
   // Calls task(index, tally) for each index, with a tally for the channels that it names.
   template <class ChannelsOf, class Task>
   void fill(Index tasks, int threads, const ChannelsOf& channels_of, const Task& task) {
-    std::vector<std::unique_ptr<Tally<R>>> tallies(tasks);
+    std::vector<std::unique_ptr<Tally<R>>> tallies(needs_sums_ ? tasks : 0);
     parallel_for(tasks, threads, Order::kForward, [&](Index index) {
-      tallies[index].reset(new Tally<R>(channels_of(index)));
-      task(index, *tallies[index]);
+      auto tally = std::make_unique<Tally<R>>(channels_of(index), needs_sums_);
+      task(index, *tally);
+      if (needs_sums_) tallies[index] = std::move(tally);
     });
     for (const auto& tally : tallies) collect(*tally);
   }
@@ -157,6 +157,8 @@ class Sink {
 
  private:
   virtual void collect(const Tally<R>& tally) = 0;
+
+  const bool needs_sums_;
 };
 
 // A forward pass writes its result plus a bias to `plain`, and that after a stage to `staged`.
@@ -166,15 +168,14 @@ class ResultSink final : public Sink<R> {
  public:
   ResultSink(const ImageShape& shape, const Array& bias, R* plain, bool measures = false,
              const Stage* stage = nullptr, R* staged = nullptr, const R* residual = nullptr)
-      : Sink<R>(shape),
+      : Sink<R>(shape, measures),
         moments(measures ? shape.channels : 0),
         bias_(channel_values<R>(bias, shape.channels, 0)),
         table_(stage ? stage->table<R>() : Scratch<R>(kCoefficients, shape.channels)),
         stage_(stage),
         plain_(plain),
         staged_(staged),
-        residual_(residual),
-        measures_(measures) {}
+        residual_(residual) {}
 
   void write(const Run& run, Channels channels, const R* from, Index pitch,
              Tally<R>& tally) const override {
@@ -197,7 +198,7 @@ class ResultSink final : public Sink<R> {
         });
       });
     }
-    if (measures_) measure(run.count, channels, from, pitch, tally);
+    if (tally.is_needed) measure(run.count, channels, from, pitch, tally);
   }
 
   Moments moments;
@@ -232,16 +233,14 @@ class ResultSink final : public Sink<R> {
   }
 
   void collect(const Tally<R>& tally) override {
-    for (Index c = 0; measures_ && tally.pixels > 0 && c < tally.channels.count; ++c) {
-      moments.add(tally.channels.first + c, tally.totals[0] + c, tally.totals.pitch(), tally.pixels);
-    }
+    if (tally.pixels == 0) return;
+    moments.add(tally.channels, tally.totals[0], tally.totals.pitch(), tally.pixels);
   }
 
   const Scratch<R> bias_, table_;
   const Stage* const stage_;
   R *const plain_, *const staged_;
   const R* const residual_;
-  const bool measures_;
 };
 
 // A backward pass takes the gradient at its input on through the stage before, to x.
@@ -249,7 +248,7 @@ template <class R>
 class GradientSink final : public Sink<R> {
  public:
   GradientSink(const ImageShape& shape, const Stage& stage, bool measured, const R* x, R* dx)
-      : Sink<R>(shape),
+      : Sink<R>(shape, stage.exists()),
         stage_(stage),
         table_(stage.table<R>()),
         measured_(measured),

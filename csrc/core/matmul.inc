@@ -24,8 +24,8 @@ struct Panel {
     const Index pitch = round_up(width, kLanes<R>);
     if (from.column == 1) {
       for (Index k = 0; k < depth; ++k) {
-        prefetch(from.data, (k + 16) * from.row);
         each_vector<R>(width, [&](Index j, auto n) FUSEDNORM_INLINE {
+          prefetch(from.data, (k + 16) * from.row + j);
           store(data + k * pitch + j, load(from.data + k * from.row + j, n));
         });
       }
@@ -35,6 +35,7 @@ struct Panel {
       each_vector<R>(depth, [&](Index k, auto n) FUSEDNORM_INLINE {
         Vec<R> square[kLanes<R>];
         for (Index i = 0; i < kLanes<R>; ++i) {
+          prefetch(from.at(k, j).data, (i + kLanes<R>) * from.column);
           square[i] = j + i < width ? load(from.at(k, j + i).data, n) : Vec<R>{};
         }
         transpose(square, std::make_index_sequence<kLanes<R>>{});

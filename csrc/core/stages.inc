@@ -19,6 +19,10 @@ FUSEDNORM_INLINE inline V back_through_norm(V g, V centered, const Coefficients&
   return g * k[kScale] + (corrected ? centered * k[kSlope] + k[kOffset] : V{});
 }
 
+struct Channels {
+  Index first, count;
+};
+
 // One value per channel, with a default where the tensor is absent.
 template <class R>
 Scratch<R> channel_values(const Array& tensor, Index width, R otherwise) {
@@ -117,17 +121,25 @@ class Moments {
  public:
   enum Sum { kDeviations, kSquares, kGuess, kSums };
 
-  explicit Moments(Index channels) : channels_(channels) {}
+  explicit Moments(Index channels) : channels_(channels), totals_(kTotals, channels) {}
 
-  // `sums` has a value for each `Sum`, `pitch` apart.
-  void add(Index channel, const double* sums, Index pitch, double count) {
-    Channel& total = channels_[channel];
-    if (total.count == 0) total.origin = sums[kGuess * pitch];
-    const double d = sums[kDeviations * pitch], apart = sums[kGuess * pitch] - total.origin;
-    total.count += count;
-    total.first += d + count * apart;
-    total.second += sums[kSquares * pitch] + apart * (2 * d + count * apart);
-    total.misses += d * d / count;
+  // Takes in a task's sums over `count` values. They are a row for each `Sum`, `pitch` apart.
+  void add(Channels channels, const double* sums, Index pitch, double count) {
+    const double share = 1 / count;
+    each_vector<double>(channels.count, [&](Index j, auto n) FUSEDNORM_INLINE {
+      const auto place = [&](Total which) { return totals_[which] + channels.first + j; };
+      const auto grow = [&](Total which, Doubles by) FUSEDNORM_INLINE {
+        store(place(which), load(place(which), n) + by, n);
+      };
+      const Doubles guess = load(sums + kGuess * pitch + j, n);
+      const Doubles origin = load(place(kCount), n) == 0 ? guess : load(place(kOrigin), n);
+      const Doubles d = load(sums + kDeviations * pitch + j, n), apart = guess - origin;
+      store(place(kOrigin), origin, n);
+      grow(kCount, splat(count));
+      grow(kFirst, d + count * apart);
+      grow(kSecond, load(sums + kSquares * pitch + j, n) + apart * (2 * d + count * apart));
+      grow(kMisses, d * d * share);
+    });
   }
 
   // Writes the outputs `mean`, `offset` and `variance`. If the guesses were too far off, it
@@ -135,15 +147,15 @@ class Moments {
   template <class T>
   void write(Call& call, const Array& written) const {
     using R = Real<T>;
-    const Index count = channels_.size();
+    const Index count = channels_;
     std::vector<double> mean(count), variance(count), lost(count);
     bool accurate = true;
-    for (Index c = 0; c < count && channels_[c].count > 0; ++c) {
-      const Channel& total = channels_[c];
-      const double offset = total.first / total.count;
-      mean[c] = total.origin + offset;
-      variance[c] = std::max(total.second / total.count - offset * offset, 0.0);
-      accurate &= !too_far_off(total.misses / total.count, variance[c]);
+    const double share = 1 / std::max(totals_[kCount][0], 1.0);  // Every channel has the same count.
+    for (Index c = 0; c < count; ++c) {
+      const double offset = totals_[kFirst][c] * share;
+      mean[c] = totals_[kOrigin][c] + offset;
+      variance[c] = std::max(totals_[kSecond][c] * share - offset * offset, 0.0);
+      accurate &= !too_far_off(totals_[kMisses][c] * share, variance[c]);
     }
     if (!accurate) {
       const Tiling tiling({1, written.size() / count, count, 1, count});
@@ -158,9 +170,9 @@ class Moments {
   }
 
  private:
-  struct Channel {
-    double count = 0, origin = 0, first = 0, second = 0, misses = 0;
-  };
+  // The first guess is the origin, about which the first and the second powers are summed.
+  enum Total { kCount, kOrigin, kFirst, kSecond, kMisses, kTotals };
 
-  std::vector<Channel> channels_;
+  const Index channels_;
+  const Scratch<double> totals_;
 };

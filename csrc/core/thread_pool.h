@@ -10,6 +10,10 @@ namespace fusednorm {
 // A loop is cut into about this many tasks, whatever the threads, so that no sum depends on them.
 constexpr Index kEnoughTasks = 64;
 
+// The tasks that keep this many threads evenly busy. Only a cut that changes the order of no sum may
+// go by it, such as one between channels.
+constexpr Index tasks_for(int threads) { return threads < 4 ? 16 : 4 * threads; }
+
 // Each thread starts on its own stretch of the tasks, the same one in every loop of that length.
 // A second pass runs its stretch backward, to begin with what the first left in the cache.
 enum class Order { kForward, kBackward };

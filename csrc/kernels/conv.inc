@@ -6,7 +6,9 @@
 
 #include "kernels/conv/method.inc"
 #include "kernels/conv/winograd.inc"
-#include "kernels/conv/products.inc"
+#include "kernels/conv/tasks.inc"
+#include "kernels/conv/correlate.inc"
+#include "kernels/conv/kernel_gradient.inc"
 #include "kernels/conv/few_rows.inc"
 
 class Conv {
@@ -30,9 +32,7 @@ class Conv {
     output_shape = is_dense() ? x.shape : output().whole();
     output_shape.back() = output().channels;
     // Where each pixel stands by itself, all of them are one long row.
-    const auto is_pointwise = [](const Window& w) {
-      return w.taps == 1 && w.stride == 1 && w.outputs == w.size;
-    };
+    const auto is_pointwise = [](const Window& w) { return Axis::forward(w).is_pointwise(w.size); };
     is_one_row_ = is_pointwise(down_) && is_pointwise(across_) && wide_.pixels() > 0;
     require(!is_dense() || is_one_row_ || x.size() == 0, "A dense layer has no window.");
     if (is_one_row_) {

@@ -54,8 +54,8 @@ struct Convolution {
   }
 };
 
-// How a grid of (images, rows, columns, channels) is cut up: by its shape alone, so that every
-// sum is taken in the same order on every run.
+// How a grid of (images, rows, columns, channels) is cut up. Its pixels are cut by its shape alone,
+// so that every sum is taken in the same order on every run.
 struct ConvolutionCuts {
   Index channels, rows, columns, strip, strips, width, tiles_across, bands, tiles, parts;
 
@@ -66,12 +66,19 @@ struct ConvolutionCuts {
     const Index ring = std::min(p.down.reach() + 1, p.down.size + 1) *
                        (width * p.across.stride + p.across.reach());
     const Index widest = std::clamp<Index>((1 << 16) / ring / kMaxLanes, 1, 16) * kMaxLanes;
-    strip = round_up(ceil_div(channels, ceil_div(channels, widest)), kMaxLanes);
-    strips = ceil_div(channels, strip);
+    cut_channels(ceil_div(channels, widest));
     bands = std::clamp<Index>(8 / (p.images * tiles_across * strips), 1, ceil_div(rows, 8));
     tiles = p.images * tiles_across * bands;
     parts = std::clamp<Index>(p.images * rows * columns * strip >> 16, 1,
                               std::min(tiles, ceil_div(32, strips)));
+    // A narrow strip is slower, so there is one only for a thread that would else be idle.
+    const Index for_threads = std::min(ceil_div(2 * p.threads, parts), channels / kNarrowest);
+    cut_channels(std::max(strips, for_threads));
+  }
+
+  Channels channels_of(Index task) const {
+    const Index first = task % strips * strip;
+    return {first, std::min(strip, channels - first)};
   }
 
   struct Tile {
@@ -84,6 +91,14 @@ struct ConvolutionCuts {
     const Index column = index / bands % tiles_across * width;
     return {index / bands / tiles_across, Share(rows, index % bands, bands), column,
             std::min(width, columns - column)};
+  }
+
+ private:
+  static constexpr Index kNarrowest = 32;
+
+  void cut_channels(Index wanted) {
+    strip = round_up(ceil_div(channels, wanted), kMaxLanes);
+    strips = ceil_div(channels, strip);
   }
 };
 
@@ -140,8 +155,8 @@ class ConvolutionTask {
  public:
   ConvolutionTask(const Convolution& p, const ConvolutionCuts& cuts, Index task, Index ring_rows,
                   Index row_length, Index sums, double* totals)
-      : first(task % cuts.strips * cuts.strip),
-        channels(std::min(cuts.strip, p.channels - first)),
+      : first(cuts.channels_of(task).first),
+        channels(cuts.channels_of(task).count),
         vectors(ceil_div(channels, kLanes<R>)),
         tiles(cuts.tiles, task / cuts.strips, cuts.parts),
         ring_rows_(ring_rows),
@@ -348,9 +363,8 @@ struct DepthwiseForward {
         const auto tile = cuts.tile(t);
         count += (tile.rows.end - tile.rows.begin) * tile.columns;
       }
-      for (Index c = 0; c < p.channels; ++c) {
-        const double* sums = totals[part * cuts.strips + c / cuts.strip] + c % cuts.strip;
-        moments.add(c, sums, cuts.strip, count);
+      for (Index task = part * cuts.strips; task < (part + 1) * cuts.strips; ++task) {
+        moments.add(cuts.channels_of(task), totals[task], cuts.strip, count);
       }
     }
   }
@@ -548,12 +562,11 @@ inline void depthwise_backward(Call& call) {
                  [&](Index task) { pass.run(task, totals[task]); });
 
     for (Index task = 0; task < cuts.parts * cuts.strips; ++task) {
-      const Index start = task % cuts.strips * cuts.strip;
+      const Channels own = cuts.channels_of(task);
       for (Index sum = 0; sum < pass.sums(p); ++sum) {
         double* to = sum < p.taps() ? &dkernel[sum * channels]
                                     : (sum == p.taps() ? dbeta : dgamma).data();
-        accumulate(totals[task] + sum * cuts.strip, std::min(cuts.strip, channels - start),
-                   to + start);
+        accumulate(totals[task] + sum * cuts.strip, own.count, to + own.first);
       }
     }
     p.in.finish_backward(dgamma, dbeta, in_measured, x, dx.as<T>(), p.pixels(), p.threads);

@@ -45,12 +45,20 @@ def dense_chain():
     return kf.accelerate(scramble(keras.Sequential([keras.Input((27, 37, 96)), *parts])), "native")
 
 
+def wide_chain():
+    parts = [layers.Reshape((3, 3, 288))]
+    for filters in (272, 260):
+        parts += [layers.Conv2D(filters, 3, padding="same"), layers.BatchNormalization()]
+    return kf.accelerate(scramble(keras.Sequential([keras.Input((27, 96)), *parts])), "native")
+
+
 def workload():
     """A function of a seed, large enough for every kernel to use its threads."""
     convolution, narrow, broad = chain(96), kf.PackedLSTM(24), kf.PackedGRU(400)
     narrow.build((None, None, 96)), broad.build((None, None, 96))
-    dense = dense_chain()
+    dense, deep = dense_chain(), wide_chain()
     functions = [
+        (lambda x: deep(x[:, :27], training=True), deep.trainable_weights),
         (lambda x: dense(ops.reshape(x, (4, 27, 37, 96)), training=True), dense.trainable_weights),
         (lambda x: kf.ops.batch_norm(x, activation="swish", residual=x).y, []),
         (lambda x: kf.ops.batch_norm(x, axis=1).y, []),
@@ -76,7 +84,7 @@ def workload():
 @pytest.mark.matrix
 def test_results_do_not_depend_on_the_thread_count(isa, monkeypatch):
     run, runs, signature = workload(), [], library.signature
-    for threads in (1, 2, 3, 7):
+    for threads in (1, 2, 7, 64):
         monkeypatch.setattr(library, "signature", lambda *a, n=threads: signature(*a[:-1], n))
         runs.append(run(0))
     for other in runs[1:]:

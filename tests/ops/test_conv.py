@@ -66,11 +66,21 @@ def check(op, shape, size, filters, dtype="float32"):
         ((5, 1, 301, 64), (1, 3), 80),
         ((5, 1, 301, 64), (1, 5), 33),
         ((3, 9, 9, 1000), (1, 1), 300),
+        # Few positions and many weights, which then stream through the cache.
+        ((20, 6, 6, 260), (3, 3), 270),
+        ((1, 5, 7, 300), (3, 3), 330),
+        ((1, 7, 7, 2100), (1, 1), 260),
     ],
 )
 @pytest.mark.matrix
 def test_accuracy(isa, winograd, shape, size, filters):
     check(Conv(Window(), Window(), True, winograd=winograd), shape, size, filters)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_groups_whose_weights_stream(isa, dtype):
+    op = Conv(Window(2), Window(), True, groups=2, winograd=False)
+    check(op, (1, 5, 4, 2 * 270), (3, 3), 2 * 260, dtype)
 
 
 WINDOWS = st.builds(Window, st.integers(1, 4), st.integers(1, 3), *[st.integers(0, 3)] * 2)

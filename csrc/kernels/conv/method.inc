@@ -58,6 +58,12 @@ struct Correlation {
   }
 };
 
+// The room that a row takes in the widest panel of the target's channels.
+template <class R>
+Index panel_pitch(const Correlation& c, Index widest = kPanel<R>) {
+  return round_up(std::min(c.targets, widest), kLanes<R>);
+}
+
 // A matrix for each point.
 template <class R>
 struct Stack {
@@ -130,9 +136,13 @@ class Method {
     return whole.at(piece.sources.first, piece.targets.first);
   }
 
-  // The same place, in a kernel whose target channels lie side by side.
-  R* row_of(R* kernel, Index tap, const Piece& piece, Index source) const {
-    return kernel + (matrix_of(kernel, tap, piece).at(source, 0).data - kernel);
+  // Writes a row of that matrix, in a kernel whose target channels lie side by side.
+  void write_row(const R* from, R* kernel, Index tap, const Piece& piece, Index source) const {
+    R* to = kernel + (matrix_of(kernel, tap, piece).at(source, 0).data - kernel);
+    const Index lead = 4 * problem.source_pitch;
+    each_vector<R>(piece.targets.count, [&](Index j, auto n) FUSEDNORM_INLINE {
+      emit(to + j, load(from + j, n), n, lead, false);
+    });
   }
 
  private:
@@ -210,8 +220,7 @@ class Direct final : public Method<R> {
   void unpack(Stack<R> from, const Piece& piece, R* kernel) const override {
     for (Index tap = 0; tap < problem.taps(); ++tap) {
       for (Index c = 0; c < piece.sources.count; ++c) {
-        copy(from.at(0, tap * piece.sources.count + c), piece.targets.count,
-             this->row_of(kernel, tap, piece, c));
+        this->write_row(from.at(0, tap * piece.sources.count + c), kernel, tap, piece, c);
       }
     }
   }

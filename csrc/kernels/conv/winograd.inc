@@ -138,7 +138,8 @@ class Winograd final : public Method<R> {
   void scatter(Stack<R> from, Share block, Channels channels, const Sink<R>& sink,
                Tally<R>& tally) const override {
     alignas(64) R patch[kPatch];
-    const Index pitch = round_up(channels.count, kLanes<R>);
+    // Sums follow the stretches, so their length must not depend on how the channels are cut.
+    const Index pitch = panel_pitch<R>(problem);
     const Index longest = kPatch / (Down::kOutputs * Across::kOutputs * pitch);
     this->each_stretch(block, longest, [&](auto s) {
       const Index line = s.count * Across::kOutputs * pitch;
@@ -176,9 +177,7 @@ class Winograd final : public Method<R> {
     for (Index c = 0; c < piece.sources.count; ++c) {
       transform<R, Down::kWeightsBack, Across::kWeightsBack>(
           points_of(from, c), {taps[0], Across::kTaps * kPanel<R>, kPanel<R>}, piece.targets.count);
-      for (Index tap = 0; tap < kTaps; ++tap) {
-        copy(taps[tap], piece.targets.count, this->row_of(kernel, tap, piece, c));
-      }
+      for (Index tap = 0; tap < kTaps; ++tap) this->write_row(taps[tap], kernel, tap, piece, c);
     }
   }
 
