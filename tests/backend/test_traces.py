@@ -84,3 +84,28 @@ def test_a_users_own_function_runs_the_kernels(native, monkeypatch):
             return model(x, training=True)
 
     assert_close(step(x), expected)
+
+
+@only_on("tensorflow")
+def test_a_users_own_function_runs_its_kernels_inline_and_only_those_that_it_needs(native):
+    """A kernel that is left inside a call cannot reuse the memory of its inputs."""
+    import tensorflow as tf
+    from tensorflow.python.eager import context
+
+    parts = layers.Conv2D(16, 3, use_bias=False), layers.LayerNormalization()
+    model = kf.accelerate(stack((12, 12, 16), *parts))
+
+    @tf.function
+    def step(x):
+        with tf.GradientTape() as tape:
+            y = model(x, training=True)
+        return tape.gradient(y, model.trainable_weights)
+
+    with context.collect_graphs(optimized=True) as graphs:
+        step(tf.constant(array((2, 12, 12, 16))))
+    assert {node.op for graph in graphs for node in graph.node if "Fusednorm" in node.op} == {
+        "FusednormConvForward",
+        "FusednormConvKernelGradient",
+        "FusednormRowNormForward",
+        "FusednormRowNormBackward",
+    }

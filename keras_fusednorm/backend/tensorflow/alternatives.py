@@ -1,12 +1,11 @@
 """Leaves it to TensorFlow whether a graph runs a kernel or its formulas.
 
 A `tf.function` keeps its trace, and may later be compiled by XLA or placed on a GPU. So the graph
-calls the formulas, and offers the kernel as another implementation of that function. Grappler,
-which XLA does not run, swaps it in on a CPU.
+holds both, as the branches of a `Case` on the device. XLA and a GPU take the formulas. On a CPU,
+Grappler puts the kernel in the place of the `Case`, where it can write over a dead input.
 """
 
 import functools
-import uuid
 from collections.abc import Callable
 from typing import Any
 
@@ -17,37 +16,47 @@ from keras_fusednorm.backend.base import Pass, Tensors
 
 def run(work: Pass, inputs: Tensors, setting: Any) -> Tensors:
     specs = tuple((name, tf.TensorSpec(t.shape, t.dtype)) for name, t in inputs.items())
-    formulas, kernel = _traced(work, specs, setting)
-    kernel.add_to_graph()
-    return dict(formulas(inputs))
+    branches = _traced(work, specs, setting)
+    for branch in branches:
+        branch.add_to_graph()
+    outputs = branches[0].structured_outputs
+    # Grappler does not resolve a `StatelessCase`, which is what `tf.switch_case` would make.
+    results = tf.raw_ops.Case(
+        branch_index=tf.raw_ops.DeviceIndex(device_names=["CPU"]),
+        input=tf.nest.flatten(inputs),
+        Tout=[output.dtype for output in tf.nest.flatten(outputs)],
+        branches=list(branches),
+        output_shapes=[output.shape for output in tf.nest.flatten(outputs)],
+    )
+    return tf.nest.pack_sequence_as(outputs, results)
 
 
 @functools.lru_cache(maxsize=256)
 def _traced(
     work: Pass, specs: tuple[tuple[str, tf.TensorSpec], ...], setting: Any
 ) -> tuple[Any, Any]:
-    interface = f"fusednorm_{uuid.uuid4().hex}"
+    """The kernel and the formulas, as functions of one signature."""
 
-    def trace(function: Callable[[Tensors], Tensors], device: str) -> Any:
-        attributes = {"api_implements": interface, "api_preferred_device": device}
+    def trace(function: Callable[[Tensors], Tensors]) -> Any:
         # A function's dictionaries come to it sorted, and a kernel's tensors go by name anyway.
-        wrapped = tf.function(function, autograph=False, experimental_attributes=attributes)
-        return wrapped.get_concrete_function(dict(specs))
+        return tf.function(function, autograph=False).get_concrete_function(dict(specs))
 
-    kernel = trace(work.by_kernel, "CPU")
+    kernel = trace(work.by_kernel)
 
     def like_kernel(inputs: Tensors) -> Tensors:
         found, results = work.by_formulas(inputs), {}
         for name, like in kernel.structured_outputs.items():
-            # What only the kernel saves, only the kernel reads.
-            unused = tf.fill(
-                [size or 0 for size in like.shape], tf.constant(float("nan"), like.dtype)
-            )
             result = found.get(name)
             if result is None:
-                result = tf.compat.v1.placeholder_with_default(unused, like.shape)
+                result = _never_read(like)
             results[name] = tf.cast(result, like.dtype)
             results[name].set_shape(like.shape)
         return results
 
-    return trace(like_kernel, "GPU"), kernel
+    return kernel, trace(like_kernel)
+
+
+def _never_read(like: tf.Tensor) -> tf.Tensor:
+    """What only the kernel saves, only the kernel reads."""
+    unused = tf.fill([size or 0 for size in like.shape], tf.constant(float("nan"), like.dtype))
+    return tf.compat.v1.placeholder_with_default(unused, like.shape)
