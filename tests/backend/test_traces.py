@@ -68,6 +68,24 @@ def test_a_function_that_has_run_can_be_called_under_jit_compile():
 
 
 @only_on("tensorflow")
+def test_a_function_that_has_run_has_a_jacobian(native):
+    import tensorflow as tf
+
+    def jacobian():
+        function = tf.function(lambda x: model(x, training=True))
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            y = function(x)
+        return tape.jacobian(y, x)
+
+    model = stack((8,), layers.BatchNormalization(), layers.LayerNormalization())
+    x = tf.constant(array((4, 8)))
+    expected = jacobian()
+    kf.accelerate(model)
+    assert_close(jacobian(), expected)
+
+
+@only_on("tensorflow")
 def test_a_users_own_function_runs_the_kernels(native, monkeypatch):
     """Its graph calls the formulas. Those are made wrong here, so only the kernel can be right."""
     import tensorflow as tf

@@ -1,5 +1,5 @@
-// What a method's work is cut into tasks with. Positions are cut by the shape alone, since sums run
-// along them. Channels are cut finer where there are more threads.
+// What the tasks of all passes share. Positions are cut up by the shape alone, since sums run along
+// them. Channels are cut finer where there are more threads.
 
 // A thread's memory. It remembers whose weights it holds, so that its next task may find them there.
 struct ThreadMemory {

@@ -6,7 +6,7 @@ Grappler puts the kernel in the place of the `Case`, where it can write over a d
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -16,19 +16,37 @@ from keras_fusednorm.backend.base import Pass, Tensors
 
 def run(work: Pass, inputs: Tensors, setting: Any) -> Tensors:
     specs = tuple((name, tf.TensorSpec(t.shape, t.dtype)) for name, t in inputs.items())
-    branches = _traced(work, specs, setting)
+    return _case(_branch_index(), _traced(work, specs, setting), inputs)
+
+
+def _case(index: tf.Tensor, branches: Sequence[Any], inputs: Tensors) -> Any:
+    """Grappler does not resolve a `StatelessCase`, which is what `tf.switch_case` would make."""
     for branch in branches:
         branch.add_to_graph()
     outputs = branches[0].structured_outputs
-    # Grappler does not resolve a `StatelessCase`, which is what `tf.switch_case` would make.
     results = tf.raw_ops.Case(
-        branch_index=tf.raw_ops.DeviceIndex(device_names=["CPU"]),
+        branch_index=index,
         input=tf.nest.flatten(inputs),
         Tout=[output.dtype for output in tf.nest.flatten(outputs)],
         branches=list(branches),
         output_shapes=[output.shape for output in tf.nest.flatten(outputs)],
     )
     return tf.nest.pack_sequence_as(outputs, results)
+
+
+def _branch_index() -> tf.Tensor:
+    """0 on a CPU, and else 1."""
+    index = tf.raw_ops.DeviceIndex(device_names=["CPU"])
+    # Grappler makes a constant of the index if a `Case` reads it directly. It crashes if two do.
+    _case(index, [_idle()] * 2, {})
+    # `tf.vectorized_map` takes an index for each sample, and on those it fails to convert a `Case`
+    # with several outputs. It knows that a shape is the same for all samples.
+    return tf.shape(tf.range(index))[0]
+
+
+@functools.cache
+def _idle() -> Any:
+    return tf.function(lambda: tf.constant(0), autograph=False).get_concrete_function()
 
 
 @functools.lru_cache(maxsize=256)
