@@ -25,6 +25,7 @@ def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
         return rule.forward(inputs, False)
     keep = watched or not tracing.in_keras_step()  # Any other graph may be differentiated later.
 
+    inputs = _each(_in_this_graph, inputs)
     constants = {name: tensor for name, tensor in inputs.items() if name not in names}
     results: Tensors = {}
 
@@ -110,6 +111,13 @@ def pull_back(
 
 def _each(function: Callable[[Tensor], Tensor], tensors: Tensors) -> Tensors:
     return {name: function(tensor) for name, tensor in tensors.items()}
+
+
+def _in_this_graph(tensor: Tensor) -> Tensor:
+    """The gradient of a branch or of a loop's body can read only that graph's own tensors."""
+    if tf.is_symbolic_tensor(tensor) and tensor.graph is not tf.compat.v1.get_default_graph():
+        return tf.identity(tensor)
+    return tensor
 
 
 def _guard(tensor: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from keras import layers
 
 import keras_fusednorm as kf
 from keras_fusednorm.backend import tensorflow
-from tests.helpers import assert_close, canonical, normal, scramble, with_gradients
+from tests.helpers import assert_close, canonical, normal, scramble, stack, with_gradients
 from tests.pairs import SHAPE, pair
 
 X = np.random.default_rng(0).normal(size=SHAPE).astype("float32")
@@ -201,6 +201,18 @@ def test_vectorized_map_and_through_it(kind, engine):
     expected = with_gradients(lambda xs: tf.stack([derivative(stock)(x) for x in xs]), [xs])
     actual = with_gradients(lambda xs: tf.vectorized_map(derivative(fused), xs), [xs])
     assert_close(actual, expected, TOLERANCE)
+
+
+@pytest.mark.parametrize("engine", ["auto", "xla"])
+def test_a_branch_inside_a_loop_reads_the_loops_value(engine):
+    model = stack(SHAPE[1:], layers.BatchNormalization(), layers.Activation("swish"))
+
+    def branch(x):
+        return tf.cond(x[0, 0, 0] < 9, lambda: model(x, training=True), lambda: x)
+
+    expected = derivative(loop(branch))(tf.constant(X))
+    kf.accelerate(model, engine)
+    assert_close(tf.function(derivative(loop(branch)))(tf.constant(X)), expected, TOLERANCE)
 
 
 def test_a_lost_custom_gradient_raises(engine):
