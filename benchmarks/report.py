@@ -2,6 +2,8 @@
 
 keras-fusednorm bench --suite all --backend all --json benchmarks/results.json
 python benchmarks/report.py
+
+A mark in that page names its table. One such as `<!-- suites-avx512 -->` reads results-avx512.json.
 """
 
 import json
@@ -128,22 +130,31 @@ def chart(results: dict[str, Any]) -> None:
     figure.savefig(ROOT / "docs" / "speed.png", dpi=100)
 
 
-def main() -> None:
-    results = json.loads((ROOT / "benchmarks" / "results.json").read_text())
-    parts = {
-        "machine": "; ".join(f"{key}: {value}" for key, value in results["machine"].items()),
-        "steps": steps_table(results["suites"]),
-        "predict": predict_table(results["suites"]),
-        "suites": suites_table(results["suites"]),
-        "losses": losses_table(results["suites"]),
+def results_of(suffix: str = "") -> dict[str, Any]:
+    return json.loads((ROOT / "benchmarks" / f"results{suffix}.json").read_text())
+
+
+def part(name: str, results: dict[str, Any]) -> str:
+    if name == "machine":
+        return "; ".join(f"{key}: {value}" for key, value in results["machine"].items())
+    tables = {
+        "steps": steps_table,
+        "predict": predict_table,
+        "suites": suites_table,
+        "losses": losses_table,
     }
+    return tables[name](results["suites"])
+
+
+def main() -> None:
+    def filled(mark: re.Match[str]) -> str:
+        name, suffix = mark.groups("")
+        return f"<!-- {name}{suffix} -->\n\n{part(name, results_of(suffix))}\n\n<!-- end -->"
+
     page = ROOT / "docs" / "performance.md"
-    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    text = marked.sub(
-        lambda m: f"<!-- {m[1]} -->\n\n{parts[m[1]]}\n\n<!-- end -->", page.read_text()
-    )
-    page.write_text(text)
-    chart(results)
+    marked = re.compile(r"<!-- (\w+)(-\w+)? -->\n.*?<!-- end -->", re.DOTALL)
+    page.write_text(marked.sub(filled, page.read_text()))
+    chart(results_of())
 
 
 if __name__ == "__main__":
