@@ -20,6 +20,9 @@ struct CorrelationCuts {
     return waiting(method, threads);
   }
 
+  Index group_of(Index task) const { return task / parts / strips.parts; }
+  Channels strip_of(Index task) const { return strips[task / parts % strips.parts]; }
+
  private:
   static CorrelationCuts waiting(const Method<R>& method, int threads) {
     constexpr Index kWeightsInCache = 1 << 19, kOperandsInCache = 3 << 15;
@@ -65,8 +68,8 @@ class CorrelationTask {
         source_(source),
         kernel_(kernel),
         index_(index),
-        group_(index / cuts.parts / cuts.strips.parts),
-        strip_(cuts.strips[index / cuts.parts % cuts.strips.parts]),
+        group_(cuts.group_of(index)),
+        strip_(cuts.strip_of(index)),
         panels_(strip_.count, kPanel<R>, kPanel<R>),
         band_(method.points == 1 ? kBand : kPanel<R>),
         depth_(method.depth(cuts.chunks.size)),
@@ -188,9 +191,8 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
   threads = threads_worth_waking(work_of(method), threads);
   const auto cuts = CorrelationCuts<R>::of(method, threads);
   const auto channels_of = [&](Index task) {
-    const Index group = task / cuts.parts / cuts.strips.parts;
-    const Channels strip = cuts.strips[task / cuts.parts % cuts.strips.parts];
-    return Channels{group * c.targets + strip.first, strip.count};
+    const Channels strip = cuts.strip_of(task);
+    return Channels{cuts.group_of(task) * c.targets + strip.first, strip.count};
   };
   const auto task = [&](Index index, Tally<R>& tally) {
     CorrelationTask<R>(method, cuts, source, kernel, index).run(sink, tally);
