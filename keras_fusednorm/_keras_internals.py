@@ -5,6 +5,8 @@ tests/test_keras_internals.py has a test for each, which fails when Keras change
 
 import collections
 import contextlib
+import functools
+import inspect
 from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -224,6 +226,30 @@ def is_watched(operation: Any) -> bool:
         or state.get("_backward_hooks")
         or state.get("_backward_pre_hooks")
         or state.get("_calibration_capture")
+    )
+
+
+def methods_set_on(layer: keras.Layer) -> list[str]:
+    """The methods of its class in whose place somebody has put another on this one layer."""
+    methods = _methods_of(layer.__class__)
+    return [name for name in vars(layer) if name in methods]
+
+
+@functools.lru_cache(maxsize=1024)
+def _methods_of(kind: Any) -> frozenset[str]:
+    """Keras itself wraps `build` and `quantize` for each layer."""
+    names = {name for name, _ in inspect.getmembers(kind, inspect.isfunction)}
+    return frozenset(names - {"build", "quantize", SET_ATTRIBUTE_HOOK})
+
+
+def is_more_than_its_call(layer: keras.Layer) -> bool:
+    """Whether calling this layer does anything beside what the `call` of its class computes."""
+    return bool(
+        layer.activity_regularizer
+        or is_watched(layer)
+        or is_rematerialized(layer)
+        or methods_set_on(layer)
+        or type(layer).__call__ is not keras.Layer.__call__
     )
 
 
@@ -448,6 +474,8 @@ def h5_paths(root: keras.Layer) -> dict[int, str]:
 # ---- Attention
 
 ATTEND = "_compute_attention"  # The method between an attention layer's projections.
+# Those that have a say in what it computes.
+ATTENTION_METHODS = (ATTEND, "_masked_softmax", "_build_attention", "_compute_causal_mask")
 
 
 class AttentionParts(NamedTuple):
@@ -459,20 +487,13 @@ class AttentionParts(NamedTuple):
 
 
 def attention_of(layer: keras.Layer) -> AttentionParts | None:
-    """None if a subclass, or Keras, has changed anything from the scores to their weighted sum."""
+    """None if this release of Keras keeps them elsewhere."""
     is_grouped = isinstance(layer, keras.layers.GroupQueryAttention)
-    stock = keras.layers.GroupQueryAttention if is_grouped else keras.layers.MultiHeadAttention
-    for name in (ATTEND, "_masked_softmax", "_build_attention"):
-        if getattr(type(layer), name, None) is not getattr(stock, name, None):
-            return None
-    if "_masked_softmax" in vars(layer):
-        return None
     scale = getattr(
         layer, "_inverse_sqrt_head_dim" if is_grouped else "_inverse_sqrt_key_dim", None
     )
     softmax, dropout = getattr(layer, "_softmax", None), getattr(layer, "_dropout_layer", None)
-    is_known = (type(softmax), type(dropout)) == (keras.layers.Softmax, keras.layers.Dropout)
-    if not (is_known and isinstance(scale, float) and hasattr(stock, ATTEND)):
+    if softmax is None or dropout is None or not isinstance(scale, float):
         return None
     returns_scores = bool(getattr(layer, "_return_attention_scores", False))
     return AttentionParts(scale, softmax, dropout, layer.dropout > 0, returns_scores)

@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cstring>
 
+#include "core/float_mode.h"
+
 namespace fusednorm {
 namespace {
 
@@ -55,6 +57,11 @@ Index product(const Shape& shape, std::size_t begin, std::size_t end) {
   return result;
 }
 
+Index Array::bytes() const {
+  constexpr Index kBytes[] = {4, 8, 2, 2, 1, 0};  // By DType.
+  return size() * kBytes[static_cast<int>(dtype)];
+}
+
 DType Array::real() const {
   require(dtype < DType::kBool, "Expected a floating-point tensor.");
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
@@ -96,6 +103,7 @@ Call::Call(const Signature& signature, Index inputs, Index outputs) : signature_
 }
 
 void Call::run() {
+  const FlushingSubnormals flushing;
   signature_.kernel(*this);
   require(written_ == signature_.outputs.size(), "The kernel does not have all those outputs.");
 }

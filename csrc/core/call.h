@@ -23,6 +23,8 @@ struct InvalidArgument : std::runtime_error {
   using runtime_error::runtime_error;
 };
 
+constexpr const char* kOutOfMemory = "Out of memory for the kernel's workspace.";
+
 void require(bool condition, const char* message);
 Index product(const Shape& shape, std::size_t begin, std::size_t end);
 
@@ -35,6 +37,7 @@ struct Array {
 
   explicit operator bool() const { return index >= 0; }
   Index size() const { return product(shape, 0, shape.size()); }
+  Index bytes() const;
   template <class T> T* as() const { return static_cast<T*>(data); }
   // The dtype of the parameters and the statistics beside this tensor: float32 or float64.
   DType real() const;

@@ -5,6 +5,7 @@
 // could keep a copy that this CPU cannot run.
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <limits>

@@ -1,8 +1,6 @@
 // Working memory, and the integer helpers that size it.
 #pragma once
 
-#include <sys/mman.h>
-
 #include <cstring>
 #include <memory>
 
@@ -15,18 +13,6 @@ constexpr Index kMaxLanes = 16;
 
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
-
-// Memory that is fresh from the system faults at each page, which can take as long as the kernel.
-inline void prefer_huge_pages([[maybe_unused]] const Array& output) {
-#ifdef MADV_HUGEPAGE
-  constexpr Index kBytes[] = {4, 8, 2, 2, 1, 0};  // By DType.
-  const Index bytes = output.size() * kBytes[static_cast<int>(output.dtype)];
-  constexpr Index kHugePage = 1 << 21;
-  const Index address = reinterpret_cast<Index>(output.data);
-  const Index begin = round_up(address, kHugePage), end = (address + bytes) / kHugePage * kHugePage;
-  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
-}
 
 enum class Fill { kZeros, kNothing };
 
@@ -66,9 +52,11 @@ class Workspace {
   template <class T>
   T* at_least(Index count) {
     const Index bytes = count * sizeof(T);
-    if (!memory_ || memory_->pitch() < bytes) memory_ = std::make_unique<Scratch<char>>(1, bytes);
+    if (!memory_ || size() < bytes) memory_ = std::make_unique<Scratch<char>>(1, bytes);
     return reinterpret_cast<T*>((*memory_)[0]);
   }
+
+  Index size() const { return memory_ ? memory_->pitch() : 0; }  // In bytes.
 
  private:
   std::unique_ptr<Scratch<char>> memory_;

@@ -1,10 +1,7 @@
 #include "core/thread_pool.h"
 
-#include <pthread.h>
-
 #include <algorithm>
 #include <atomic>
-#include <cfenv>
 #include <chrono>
 #include <condition_variable>
 #include <exception>
@@ -12,6 +9,9 @@
 #include <system_error>
 #include <thread>
 #include <vector>
+
+#include "core/float_mode.h"
+#include "core/system.h"
 
 namespace fusednorm {
 namespace {
@@ -36,19 +36,15 @@ void finish_streaming() {
 class Job {
  public:
   Job(Index tasks, int threads, Order order, void (*call)(const void*, Index), const void* body)
-      : tasks_(tasks), threads_(threads), order_(order), call_(call), body_(body) {
-    std::fegetenv(&rounding_);
-  }
+      : tasks_(tasks), threads_(threads), order_(order), call_(call), body_(body) {}
 
   int threads() const { return threads_; }
 
+  // A thread that the loop is too small for does nothing.
   void help(int thread) {
-    // TensorFlow flushes denormals on its threads. A task must round alike wherever it runs.
-    std::fenv_t own;
-    std::fegetenv(&own);
-    std::fesetenv(&rounding_);
+    if (thread >= threads_) return;
+    const FlushingSubnormals flushing;
     work(thread);
-    std::fesetenv(&own);
   }
 
   // For threads that do not know their number.
@@ -85,7 +81,6 @@ class Job {
   const Order order_;
   void (*const call_)(const void*, Index);
   const void* const body_;
-  std::fenv_t rounding_;
   const std::thread::id owner_ = std::this_thread::get_id();
   std::atomic<int> joined_{0};
   std::atomic<bool> failed_{false};
@@ -136,7 +131,7 @@ class Pool {
       for (Slot& slot : slots_) {
         if (!slot.job) continue;
         ++slot.helping;  // Before using the job: its owner does not return while anyone is counted.
-        if (Job* job = slot.job; job && thread < job->threads()) job->help(thread);
+        if (Job* job = slot.job) job->help(thread);
         --slot.helping;
       }
     }
@@ -163,11 +158,27 @@ class Pool {
 
 // Never destroyed, since workers outlive main(). A forked child has none of them, and starts anew.
 Pool* pool = [] {
-  pthread_atfork(nullptr, nullptr, [] { pool = new Pool; });
+  after_fork([] { pool = new Pool; });
   return new Pool;
 }();
 
-std::atomic<OpenMp> openmp{nullptr};
+std::atomic<GnuParallel> gnu_parallel{nullptr};
+std::atomic<LlvmFork> llvm_fork{nullptr};
+
+// It always asks for the whole team, as PyTorch does. GCC's runtime would end the threads that a
+// smaller team leaves out, and start them again for PyTorch's next op.
+void run_on_openmp(Job& job) {
+  if (const GnuParallel parallel = gnu_parallel) {
+    return parallel([](void* erased) { static_cast<Job*>(erased)->join(); }, &job, 0, 0);
+  }
+  static constexpr struct {
+    int flags[4] = {0, 2, 0, 0};
+    const char* source = ";unknown;unknown;0;0;;";
+  } kLocation;
+  const LlvmFork fork = llvm_fork;
+  fork(&kLocation, 1, [](int*, int*, void* erased) { static_cast<Job*>(erased)->join(); }, &job);
+}
+
 thread_local std::vector<double>* recording = nullptr;
 
 void record(Index tasks, int threads, void (*call)(const void*, Index), const void* body) {
@@ -188,7 +199,7 @@ void record(Index tasks, int threads, void (*call)(const void*, Index), const vo
 
 }  // namespace
 
-void use_openmp(OpenMp parallel) { openmp = parallel; }
+void use_openmp(GnuParallel gnu, LlvmFork llvm) { gnu_parallel = gnu, llvm_fork = llvm; }
 
 void record_into(std::vector<double>* record) { recording = record; }
 
@@ -204,11 +215,8 @@ void run_tasks(Index tasks, int threads, Order order, void (*call)(const void*, 
   }
   if (recording) return record(tasks, threads, call, body);
   Job job(tasks, threads, order, call, body);
-  if (const OpenMp parallel = openmp) {
-    parallel([](void* erased) { static_cast<Job*>(erased)->join(); }, &job, threads, 0);
-  } else {
-    pool->run(job);
-  }
+  if (gnu_parallel || llvm_fork) run_on_openmp(job);
+  else pool->run(job);
   job.rethrow_failure();
 }
 

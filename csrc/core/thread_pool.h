@@ -19,9 +19,11 @@ constexpr Index tasks_for(int threads) { return threads < 4 ? 16 : 4 * threads; 
 enum class Order { kForward, kBackward };
 
 // OpenMP's threads spin for milliseconds after each of PyTorch's ops, so others would have to fight
-// them for the cores. Given the `GOMP_parallel` of the runtime that is loaded, loops use those.
-using OpenMp = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
-void use_openmp(OpenMp parallel);
+// them for the cores. Given a way into the runtime that is loaded, loops use those: GCC's has
+// `GOMP_parallel`, and LLVM's and Intel's have `__kmpc_fork_call`. Either may be null.
+using GnuParallel = void (*)(void (*body)(void*), void* data, unsigned threads, unsigned flags);
+using LlvmFork = void (*)(const void* location, int count, void (*body)(int*, int*, void*), ...);
+void use_openmp(GnuParallel gnu, LlvmFork llvm);
 
 // For benchmarks/cores.py. Once this thread records, a loop of its own that wants several threads
 // runs on it alone. The record gets the loop's count of threads, its count of tasks, and the seconds

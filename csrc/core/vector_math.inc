@@ -61,7 +61,7 @@ FUSEDNORM_INLINE inline Floats normal_share(Floats z, Floats density) {
 }
 
 inline Doubles normal_share(Doubles z, Doubles) {
-  for (int i = 0; i < kLanes<double>; ++i) z[i] = std::erfc(z[i] * -M_SQRT1_2) / 2;
+  for (int i = 0; i < kLanes<double>; ++i) z[i] = std::erfc(z[i] * -std::sqrt(0.5)) / 2;
   return z;
 }
 

@@ -1,9 +1,9 @@
 // Plain C: the kernels on raw pointers, for PyTorch, and what Python asks about the library.
 #include <chrono>
 
+#include "core/system.h"
 #include "core/thread_pool.h"
 #include "core/tiling.h"
-#include "hosts/export.h"
 
 namespace fusednorm {
 namespace {
@@ -24,7 +24,7 @@ class PlainCall : public Call {
 
   Array output_at(int index, const Shape&, const std::vector<int>&) override {
     const Array& array = arrays_[inputs_ + index];
-    prefer_huge_pages(array);
+    prefer_huge_pages(array.data, array.bytes());
     return array;
   }
 
@@ -65,7 +65,7 @@ FUSEDNORM_EXPORT const char* fusednorm_run_recorded(
   return problem;
 }
 
-FUSEDNORM_EXPORT void fusednorm_use_openmp(OpenMp parallel) { use_openmp(parallel); }
+FUSEDNORM_EXPORT void fusednorm_use_openmp(GnuParallel gnu, LlvmFork llvm) { use_openmp(gnu, llvm); }
 
 // The instruction sets that this CPU can run, fastest first; null past the last.
 FUSEDNORM_EXPORT const char* fusednorm_target(std::size_t index) {

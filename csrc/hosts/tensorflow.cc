@@ -1,10 +1,8 @@
 // Registers each kernel as a TensorFlow op, on the C API: `norm_forward` is `FusednormNormForward`.
-#include <dlfcn.h>
-
 #include <memory>
 
-#include "core/scratch.h"
-#include "hosts/export.h"
+#include "core/call.h"
+#include "core/system.h"
 #include "hosts/tensorflow_api.h"
 
 namespace fusednorm {
@@ -66,7 +64,7 @@ class TensorFlowCall : public Call {
                                          shape.data(), shape.size(), &reused, status_);
     status_.check();
     const Array output = view(tensor, index);
-    if (reused < 0) prefer_huge_pages(output);
+    if (reused < 0) prefer_huge_pages(output.data, output.bytes());
     return output;
   }
 
@@ -138,15 +136,8 @@ void register_op(const std::string& kernel) {
   status.check();
 }
 
-// Python loads TensorFlow's symbols privately, so they are asked for by library name.
 void* find_symbol(const char* name) {
-  for (const char* library :
-       {"libtensorflow_framework.so.2", "libtensorflow_cc.so.2",
-        "@rpath/libtensorflow_framework.2.dylib", "@rpath/libtensorflow_cc.2.dylib"}) {
-    void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
-    if (void* symbol = handle ? dlsym(handle, name) : nullptr) return symbol;
-  }
-  if (void* symbol = dlsym(RTLD_DEFAULT, name)) return symbol;
+  if (void* function = find_in_tensorflow(name)) return function;
   throw std::runtime_error(std::string("this TensorFlow does not export ") + name);
 }
 

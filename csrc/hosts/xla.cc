@@ -1,8 +1,8 @@
 // One handler for XLA's foreign function interface, which runs whichever kernel it is told to.
 #include <algorithm>
 
-#include "core/scratch.h"
-#include "hosts/export.h"
+#include "core/call.h"
+#include "core/system.h"
 #include "hosts/xla_api.h"
 
 namespace fusednorm {
@@ -18,7 +18,7 @@ class XlaCall : public Call {
 
   Array output_at(int index, const Shape&, const std::vector<int>&) override {
     const Array output = view(*frame_.rets.items[index], index);
-    prefer_huge_pages(output);
+    prefer_huge_pages(output.data, output.bytes());
     return output;
   }
 

@@ -113,19 +113,35 @@ struct Gradients {
   PerScore<R> dscores;
 };
 
-// Some blocks of one head's keys, through all the queries that read that head.
+// What the backward pass needs of each query, by its `Attention::row`.
+template <class R>
+struct QueryFacts {
+  std::vector<Reach> reaches;
+  std::vector<R> dots;  // y . dy
+};
+
+// Every `step`-th of some things, from the `first` on. Under a causal mask the work of a block
+// depends on its place, and dealing the blocks out in turn evens that out.
+struct Dealt {
+  Index first, step;
+};
+
+// Some blocks of one head's keys, through some tiles of the queries that read that head.
 // With w for the weights, dscore = w * (dw - the sum over the keys of w * dw). That sum is y . dy.
 template <class R>
 class BackwardTask {
  public:
   static constexpr Index kRows = 10 * kTileRows + 4, kKeys = 128;
 
-  BackwardTask(const Attention<R>& p, const Gradients<R>& g, Head shared)
+  // The first task to come to a tile, or to a block, finds nothing there to add to.
+  BackwardTask(const Attention<R>& p, const Gradients<R>& g, QueryFacts<R>& facts, Head shared,
+               Dealt tiles, bool is_first)
       : p_(p),
         g_(g),
+        facts_(facts),
         shared_(shared),
-        reaches_(p.group() * p.queries.positions),
-        dots_(reaches_.size()),
+        tiles_(tiles),
+        is_first_(is_first),
         keys_across_(p.keys.size, kKeys),
         values_across_(p.values.size, kKeys),
         keys_(kKeys, p.keys.size),
@@ -136,22 +152,15 @@ class BackwardTask {
         slopes_(1, kKeys),
         dkey_(kKeys, p.keys.size, Fill::kNothing),
         dvalue_(kKeys, p.values.size, Fill::kNothing) {
-    for (Index member = 0, i = 0; member < p.group(); ++member) {
-      for (Index query = 0; query < p.queries.positions; ++query, ++i) {
-        const R *y = g.y.at(head(member), query), *dy = g.dy.at(head(member), query);
-        Vec<R> dot{};
-        each_vector<R>(g.y.size, [&](Index j, auto n) FUSEDNORM_INLINE {
-          dot += load(y + j, n) * load(dy + j, n);
-        });
-        dots_[i] = sum_lanes<R>(&dot);
-        reaches_[i] = p.reach(head(member), query);
-        if (g.dquery.data) std::fill_n(g.dquery.at(head(member), query), g.dquery.size, 0);
-      }
-    }
+    if (is_first) each_tile([&](Head head, Span rows) { prepare(head, rows); });
+  }
+
+  static Index tiles_of(const Attention<R>& p) {
+    return p.group() * ceil_div(p.queries.positions, kRows);
   }
 
   void take_in(Span block) {
-    const Index size = p_.keys.size, length = p_.queries.positions;
+    const Index size = p_.keys.size;
     const Matrix<R> keys = p_.keys.from(shared_, block.begin);
     keys_across_.fill(keys.transposed(), size, block.size(), p_.scale);
     keys_.fill(keys, block.size(), size, p_.scale);
@@ -159,34 +168,55 @@ class BackwardTask {
                         block.size());
     dkey_.clear();
     dvalue_.clear();
-    for (Index member = 0; member < p_.group(); ++member) {
-      for (Index first = 0; first < length; first += kRows) {
-        const Span rows{first, std::min(first + kRows, length)};
-        const Index count = p_.needed(&reaches_[member * length + first], rows.size(), block);
-        if (count > 0) run_tile(member, rows, {block.begin, block.begin + count});
-      }
-    }
+    each_tile([&](Head head, Span rows) {
+      const Index count = p_.needed(&facts_.reaches[p_.row(head, rows.begin)], rows.size(), block);
+      if (count > 0) run_tile(head, rows, {block.begin, block.begin + count});
+    });
     for (Index i = 0; g_.dquery.data && i < block.size(); ++i) {
-      R* dkey = g_.dkey.at(shared_, block.begin + i);
-      each_vector<R>(size, [&](Index j, auto n) FUSEDNORM_INLINE {
-        store(dkey + j, load(dkey_[i] + j) * p_.scale, n);
-      });
-      copy(dvalue_[i], p_.values.size, g_.dvalue.at(shared_, block.begin + i));
+      add(dkey_[i], p_.scale, size, g_.dkey.at(shared_, block.begin + i));
+      add(dvalue_[i], 1, p_.values.size, g_.dvalue.at(shared_, block.begin + i));
     }
   }
 
  private:
-  Head head(Index member) const { return {shared_.sample, shared_.index * p_.group() + member}; }
+  template <class Visit>
+  void each_tile(const Visit& visit) const {
+    const Index length = p_.queries.positions, per_head = ceil_div(length, kRows);
+    for (Index tile = tiles_.first; tile < tiles_of(p_); tile += tiles_.step) {
+      const Head head{shared_.sample, shared_.index * p_.group() + tile / per_head};
+      const Index first = tile % per_head * kRows;
+      visit(head, Span{first, std::min(first + kRows, length)});
+    }
+  }
 
-  void run_tile(Index member, Span rows, Span block) {
+  void prepare(Head head, Span rows) const {
+    for (Index query = rows.begin; query < rows.end; ++query) {
+      const R *y = g_.y.at(head, query), *dy = g_.dy.at(head, query);
+      Vec<R> dot{};
+      each_vector<R>(g_.y.size, [&](Index j, auto n) FUSEDNORM_INLINE {
+        dot += load(y + j, n) * load(dy + j, n);
+      });
+      facts_.dots[p_.row(head, query)] = sum_lanes<R>(&dot);
+      facts_.reaches[p_.row(head, query)] = p_.reach(head, query);
+      if (g_.dquery.data) std::fill_n(g_.dquery.at(head, query), g_.dquery.size, 0);
+    }
+  }
+
+  void add(const R* from, R factor, Index size, R* to) const {
+    each_vector<R>(size, [&](Index j, auto n) FUSEDNORM_INLINE {
+      store(to + j, load(from + j) * factor + (is_first_ ? Vec<R>{} : load(to + j, n)), n);
+    });
+  }
+
+  void run_tile(Head head, Span rows, Span block) {
     const Index height = rows.size(), count = block.size(), pitch = weights_.pitch();
     const Index size = p_.keys.size, value_size = p_.values.size;
-    const Matrix<R> queries = p_.queries.from(head(member), rows.begin);
-    const Matrix<R> dys = g_.dy.from(head(member), rows.begin);
+    const Matrix<R> queries = p_.queries.from(head, rows.begin);
+    const Matrix<R> dys = g_.dy.from(head, rows.begin);
     keys_across_.multiply(queries, height, size, count, weights_[0], pitch, false);
     values_across_.multiply(dys, height, value_size, count, dscores_[0], pitch, false);
     for (Index i = 0; i < height; ++i) {
-      go_back(weights_[i], dscores_[i], member, rows.begin + i, block);
+      go_back(weights_[i], dscores_[i], head, rows.begin + i, block);
     }
     if (!g_.dquery.data) return;
     const Matrix<R> weights{weights_[0], pitch, 1}, dscores{dscores_[0], pitch, 1};
@@ -194,18 +224,19 @@ class BackwardTask {
     dys_.multiply(weights.transposed(), count, height, value_size, dvalue_[0], dvalue_.pitch(), true);
     queries_.fill(queries, height, size);
     queries_.multiply(dscores.transposed(), count, height, size, dkey_[0], dkey_.pitch(), true);
-    keys_.multiply(dscores, height, count, size, g_.dquery.at(head(member), rows.begin),
+    keys_.multiply(dscores, height, count, size, g_.dquery.at(head, rows.begin),
                    g_.dquery.pitch(), true);
   }
 
   // Turns a query's products into its weights, and the weights' gradients into the products'.
-  void go_back(R* weights, R* dscores, Index member, Index query, Span block) const {
-    const Index count = block.size(), i = member * p_.queries.positions + query;
-    const R* saved = g_.statistics + 2 * p_.row(head(member), query);
-    const R peak = saved[0], inverse = saved[1], dot = dots_[i], boost = p_.boost;
+  void go_back(R* weights, R* dscores, Head head, Index query, Span block) const {
+    const Index count = block.size(), row = p_.row(head, query);
+    const Reach& reach = facts_.reaches[row];
+    const R* saved = g_.statistics + 2 * row;
+    const R peak = saved[0], inverse = saved[1], dot = facts_.dots[row], boost = p_.boost;
     if (p_.cap != 0) p_.soften(weights, count, slopes_[0]);
-    p_.mask(weights, head(member), query, reaches_[i], block);
-    const Flag* kept = p_.kept.data ? p_.kept.at(head(member), query, block.begin) : nullptr;
+    p_.mask(weights, head, query, reach, block);
+    const Flag* kept = p_.kept.data ? p_.kept.at(head, query, block.begin) : nullptr;
     each_vector<R>(count, [&](Index j, auto n) FUSEDNORM_INLINE {
       const Vec<R> whole = p_.weight(load(weights + j), peak) * inverse;
       Vec<R> used = whole;
@@ -213,8 +244,8 @@ class BackwardTask {
       store(weights + j, used);
       store(dscores + j, used * load(dscores + j, n) - whole * dot);
     });
-    if (reaches_[i].is_even) std::fill_n(dscores, count, 0);
-    if (g_.dscores.data) copy(dscores, count, g_.dscores.at(head(member), query, block.begin));
+    if (reach.is_even) std::fill_n(dscores, count, 0);
+    if (g_.dscores.data) copy(dscores, count, g_.dscores.at(head, query, block.begin));
     for (Index j = 0; p_.cap != 0 && j < count; j += kLanes<R>) {
       store(dscores + j, load(dscores + j) * load(slopes_[0] + j));
     }
@@ -222,9 +253,10 @@ class BackwardTask {
 
   const Attention<R>& p_;
   const Gradients<R>& g_;
+  QueryFacts<R>& facts_;
   const Head shared_;
-  std::vector<Reach> reaches_;
-  std::vector<R> dots_;
+  const Dealt tiles_;
+  const bool is_first_;
   Operand<R> keys_across_, values_across_, keys_, queries_, dys_;
   Scratch<R> weights_, dscores_, slopes_, dkey_, dvalue_;
 };
@@ -260,7 +292,9 @@ void run_forward(Call& call, const Attention<R>& p, DType real) {
   });
 }
 
-// Where heads are few, several tasks share one's keys, and each sums a `dquery` of its own.
+// Where heads are few, each one's keys and queries are both dealt into parts. In each round, every
+// part of the keys meets another part of the queries. So no two tasks add to the same gradient at
+// once, and the order of each sum goes by the shapes alone.
 template <class R>
 void run_backward(Call& call, const Attention<R>& p, const Array& q, const Array& k, const Array& v) {
   constexpr Index kKeys = BackwardTask<R>::kKeys;
@@ -280,33 +314,24 @@ void run_backward(Call& call, const Attention<R>& p, const Array& q, const Array
   if (q.size() == 0 || k.size() == 0) return;
 
   const Index heads = p.samples * p.keys.heads, blocks = ceil_div(p.keys.positions, kKeys);
-  const Index parts = std::min(ceil_div(kEnoughTasks, heads), blocks);
-  const Scratch<R> partial(dquery ? parts - 1 : 0, q.size(), Fill::kNothing);
-  parallel_for(heads * parts, p.threads(call), Order::kForward, [&](Index task) {
-    const Index part = task % parts;
-    R* own_dquery = part > 0 && dquery ? partial[part - 1] : dquery.as<R>();
-    const Gradients<R> g{Sequences<const R>(y), Sequences<const R>(dy), statistics.as<R>(),
-                         {own_dquery, q.shape}, {dkey.as<R>(), k.shape}, {dvalue.as<R>(), v.shape},
-                         {dscores, p.score_shape}};
-    BackwardTask<R> work(p, g, {task / parts / p.keys.heads, task / parts % p.keys.heads});
-    // Blocks are dealt out in turn, since under a causal mask the first ones have the most work.
-    for (Index block = part; block < blocks; block += parts) {
-      work.take_in({block * kKeys, std::min((block + 1) * kKeys, p.keys.positions)});
-    }
-  });
-
-  constexpr Index kRun = 4096;
-  const Index runs = dquery && parts > 1 ? ceil_div(q.size(), kRun) : 0;
-  const int adders = threads_worth_waking(parts * q.size(), call.threads());
-  parallel_for(runs, adders, Order::kForward, [&](Index run) {
-    R* to = dquery.as<R>() + run * kRun;
-    for (Index part = 1; part < parts; ++part) {
-      const R* from = partial[part - 1] + run * kRun;
-      each_vector<R>(std::min(kRun, q.size() - run * kRun), [&](Index j, auto n) FUSEDNORM_INLINE {
-        store(to + j, load(to + j, n) + load(from + j, n), n);
-      });
-    }
-  });
+  // A task rearranges each of its keys, which a few tiles of queries repay.
+  const Index repaid = std::max<Index>(BackwardTask<R>::tiles_of(p) / 4, 1);
+  const Index parts = std::min({ceil_div(kEnoughTasks, heads), blocks, repaid});
+  const Gradients<R> g{Sequences<const R>(y), Sequences<const R>(dy), statistics.as<R>(),
+                       {dquery.as<R>(), q.shape}, {dkey.as<R>(), k.shape}, {dvalue.as<R>(), v.shape},
+                       {dscores, p.score_shape}};
+  const Index rows = q.size() / p.queries.size;
+  QueryFacts<R> facts{std::vector<Reach>(rows), std::vector<R>(rows)};
+  for (Index round = 0; round < parts; ++round) {
+    parallel_for(heads * parts, p.threads(call), Order::kForward, [&](Index task) {
+      const Head head{task / parts / p.keys.heads, task / parts % p.keys.heads};
+      const Index part = task % parts;
+      BackwardTask<R> work(p, g, facts, head, {(part + round) % parts, parts}, round == 0);
+      for (Index block = part; block < blocks; block += parts) {
+        work.take_in({block * kKeys, std::min((block + 1) * kKeys, p.keys.positions)});
+      }
+    });
+  }
 }
 
 inline void attention_forward(Call& call) {

@@ -4,6 +4,7 @@
 // are told here by the *wide* image that the window moves over, and the *narrow* one that it gives.
 // With a kernel of rank 2 it is a dense layer: each row of x, of any rank, is an image of one pixel.
 
+#include "kernels/conv/roughness.inc"
 #include "kernels/conv/method.inc"
 #include "kernels/conv/winograd.inc"
 #include "kernels/conv/tasks.inc"
@@ -47,8 +48,9 @@ class Conv {
   // From the input to the output, or `backward`.
   template <class R>
   void run(const Source<R>& source, Sink<R>& sink, bool backward) const {
+    const bool may_mix = allows_winograd_ && !is_one_row_ && !is_masked<R>() && !is_causal<R>();
     const auto run_one = [&](const Correlation& c) {
-      correlate(*choose_method<R>(c, allows_winograd_), source, kernel.as<const R>(), sink, threads_);
+      correlate(*choose_method<R>(c, may_mix), source, kernel.as<const R>(), sink, threads_);
     };
     if (backward == is_transposed) {
       if (!is_one_row_ || groups_ > 1 || wide_.pixels() > kFewRows) return run_one(narrowing());
@@ -84,6 +86,38 @@ class Conv {
   }
 
   bool is_dense() const { return kernel.shape.size() == 2; }
+
+  // Winograd's method would let a later pixel change how an earlier output is rounded. A masked or
+  // a causal convolution must not, since a decoder counts on the very same bits without that pixel.
+  template <class R>
+  bool is_masked() const {
+    const Index taps = taps_[0] * taps_[1], size = taps_[2] * taps_[3];
+    for (Index tap = 0; tap < taps; ++tap) {
+      if (are_zeros(kernel.as<R>() + tap * size, size)) return true;
+    }
+    return false;
+  }
+
+  // Its zeros may be its own padding, or may have been put into x beforehand.
+  template <class R>
+  bool is_causal() const {
+    const auto is_causal_along = [&](const Window& window, Index lines, Index step) {
+      if (window.taps == 1) return false;
+      if (window.before > 0 || window.size < window.reach()) return window.before >= window.reach();
+      for (Index line = 0; line < lines; ++line) {
+        if (!are_zeros(x.as<R>() + line * window.size * step, window.reach() * step)) return false;
+      }
+      return true;
+    };
+    return !is_transposed &&
+           (is_causal_along(down_, wide_.images, wide_.columns * wide_.channels) ||
+            is_causal_along(across_, wide_.images * wide_.rows, wide_.channels));
+  }
+
+  template <class R>
+  static bool are_zeros(const R* values, Index count) {
+    return std::all_of(values, values + count, [](R value) { return value == 0; });
+  }
 
   Window window(const Call& call, const std::string& axis, Index size, Index taps) const {
     if (!is_transposed) return Window(call, axis, size, taps);

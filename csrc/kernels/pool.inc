@@ -11,6 +11,8 @@ struct Pool {
   const ImageShape output;
   const Stage in;
   const bool is_max, skips_border;
+  // What a window of NaN gives. If that is a number, a maximum starts from it and skips every NaN.
+  const double of_nan;
   const int threads;
 
   explicit Pool(Call& call)
@@ -22,6 +24,7 @@ struct Pool {
         in(call, "in_", x.dtype, input.channels),
         is_max(call.flag("max")),
         skips_border(call.flag("same")),
+        of_nan(call.number("of_nan")),
         threads(threads_worth_waking(x.size(), call.threads())) {}
 
   // The pixels that one tap reads for a run of the output.
@@ -58,25 +61,26 @@ struct Windows {
 
   void pool(const Pool& p, const Source<R>& source, const Run& run, Channels channels) {
     alignas(64) R values[kPoolPixels][kPoolChannels];
+    const bool is_max = p.is_max, keeps_nan = std::isnan(p.of_nan);
+    const R start = !is_max ? 0 : keeps_nan ? -kInfinity : p.of_nan;
     each(0, run.count, channels, [&](Index i, Index j) FUSEDNORM_INLINE {
-      store(results[i] + j, Vec<R>{});
+      store(results[i] + j, splat(start));
       store(winners[i] + j, splat(R{-1}));
     });
     for (Index tap = 0; tap < p.taps(); ++tap) {
       const Run read = p.read_by(run, tap);
       const auto [begin, end] = p.skips_border ? read.inside(p.input) : std::pair{Index{0}, run.count};
       source.read(read, channels, values[0], kPoolChannels);
-      const bool is_max = p.is_max;
       each(begin, end, channels, [&](Index i, Index j) FUSEDNORM_INLINE {
         const Vec<R> value = load(values[i] + j), best = load(results[i] + j);
         if (!is_max) return store(results[i] + j, best + value);
         const Vec<R> winner = load(winners[i] + j), own = splat(static_cast<R>(tap));
-        // The first value wins, then any that is larger, or is a NaN.
+        // The first value wins, then any that is larger, or is a NaN that is kept.
+        const Vec<R> largest = value > best ? value : best;
         Vec<R> next = value > best ? own : winner;
         next = winner < 0 ? own : next;
-        next = value != value ? own : next;
-        store(winners[i] + j, next);
-        store(results[i] + j, next == own ? value : best);
+        store(winners[i] + j, keeps_nan ? (value != value ? own : next) : next);
+        store(results[i] + j, keeps_nan ? (value != value ? value : largest) : largest);
       });
     }
     if (!p.is_max) divide(p, run, channels);

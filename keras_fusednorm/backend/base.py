@@ -1,6 +1,7 @@
 """The primitives that the rest of the package is written over."""
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from types import FrameType
@@ -88,6 +89,7 @@ class Backend:
     """A back end with nothing but Keras's own ops. The three real ones build on it."""
 
     name = keras.backend.backend()
+    why_only_stock: str | None = f"This package has no kernels for Keras's {name} back end"
     has_xla = False
     jit_excludes_kernels = False  # Whether `jit_compile=True` leaves no room for the native ones.
     # The ops that `vendor` has a function for, by name.
@@ -101,6 +103,14 @@ class Backend:
 
     def site(self, x: Tensor | None = None) -> Site:
         return Site(plain=True)
+
+    def pads_same_differently(self, op: str) -> bool:
+        """Whether this Keras has a `padding="same"` of its own, for "transposed" or "average"."""
+        return False
+
+    def max_pool_of_nan(self, size: Sequence[int], strides: Sequence[int], dtype: str) -> float:
+        """What max pooling gives for a window of NaN. If that is a number, it skips every NaN."""
+        return math.nan
 
     def unrolls_loops(self) -> bool:
         """Whether a trace is being made that fixes each loop's length, yet takes any input."""

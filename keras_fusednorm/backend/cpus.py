@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,7 +14,13 @@ _QUOTA_FILES = {"": ("cpu.max",), "cpu": ("cpu.cfs_quota_us", "cpu.cfs_period_us
 @functools.cache
 def available(root: Path = Path("/")) -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([cpus, *_quotas(root)])
+    return min(cpus, quota(root))
+
+
+@functools.cache
+def quota(root: Path = Path("/")) -> int:
+    """The limit that a container sets, whichever cores the process may run on."""
+    return min(_quotas(root), default=sys.maxsize)
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -35,18 +35,17 @@ def accelerate(
     """
     check_model(model)
     engines.check_name(engine)
-    if enabled and internals.WHY_NO_CHAINS:
-        message = f"The model runs as stock. {internals.WHY_NO_CHAINS}."
-        warnings.warn(message, SlowEngineWarning, stacklevel=2)
+    if enabled and (why := hooks.why_none()):
+        warnings.warn(f"The model runs as stock. {why}.", SlowEngineWarning, stacklevel=2)
     elif enabled:
         engines.select(engine, engines.Request("batch_norm", "float32"))  # Raises if it is missing.
-        owner = vars(model).setdefault(marks.MARK, marks.Mark())
+        owner = marks.own(model, {})
         owner.own_choices = marks.Choices(engine, bool(winograd))
         hooks.install(model, {owner.token: owner.own_choices})
-    elif owner := marks.mark_of(model):
-        owner.own_choices = None
+    elif former := marks.mark_of(model):
+        former.own_choices = None
         for part in list(hooks.parts(model)):
-            marks.disown(part, owner)
+            marks.disown(part, former)
     for _, layer in walk(model):
         if isinstance(layer, keras.Model):
             internals.forget_traces(layer)

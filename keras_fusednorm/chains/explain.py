@@ -146,9 +146,7 @@ class _Explainer:
         if why := rule.why_stock(layer):
             return why
         if not name:
-            return "`accelerate` gives it a kernel"
-        if marks.has_foreign_call(layer, rule.method):
-            return f"its `{rule.method}` has been replaced"
+            return hooks.why_none() or "`accelerate` gives it a kernel"
         return None if engines.covers(name, op) else f"the {name!r} engine does not have it"
 
     def _engine(self, name: str, op: str, layer: keras.Layer, is_derived: bool) -> tuple[str, str]:
@@ -183,8 +181,9 @@ def _why_not_ours(layer: keras.Layer) -> str | None:
 
 
 def _is_late(layer: keras.Layer) -> str:
-    activation = getattr(layer, "activation", keras.activations.linear)
-    is_late = not isinstance(layer, PackedRNN) and activations.as_kernel(activation) is None
+    linear = keras.activations.linear
+    activation = getattr(layer, "activation", linear)
+    is_late = not isinstance(layer, PackedRNN) and activations.split(activation)[1] is not linear
     return "its activation runs after the kernel" * is_late
 
 

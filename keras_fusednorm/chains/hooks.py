@@ -18,6 +18,11 @@ from keras_fusednorm.errors import SlowEngineWarning
 _this_thread = threading.local()
 
 
+def why_none() -> str | None:
+    """Why no model can be accelerated in this process."""
+    return backend.why_only_stock or internals.WHY_NO_CHAINS
+
+
 def install(model: keras.Layer, owners: dict[object, marks.Choices]) -> None:
     for layer in parts(model):
         mark = marks.own(layer, owners)
@@ -51,7 +56,7 @@ def parts(model: keras.Layer) -> Iterator[keras.Layer]:
 
 
 def _hook(layer: keras.Layer, name: str) -> Callable[..., Any]:
-    mark = vars(layer)[marks.MARK]
+    mark = getattr(layer, marks.MARK)
 
     @functools.wraps(getattr(layer, name))
     def hook(*args: Any, **kwargs: Any) -> Any:
@@ -111,7 +116,7 @@ def _run_graph(
     if symbolic or len(args) > 1 or kwargs.get("call_fn") or not _knows_training_flag():
         return stock(inputs, *args, **kwargs)
     wrap = args[0] if args else kwargs.get("operation_fn", lambda operation: operation)
-    return in_graphs.Run(vars(model)[marks.MARK].plan, scope, wrap).outputs(inputs)
+    return in_graphs.Run(getattr(model, marks.MARK).plan, scope, wrap).outputs(inputs)
 
 
 def _knows_training_flag() -> bool:

@@ -35,7 +35,6 @@ class Scope:
 
     def __init__(self, layer: keras.Layer, choices: Choices) -> None:
         self.choices = choices
-        self.waiting: list[Value] = []  # A graph's values that hold a norm which has not run.
         self._model = layer
         self._found: dict[tuple[type, ...], bool] = {}
         wanted = True if report.current() else override.choice()
@@ -48,13 +47,6 @@ class Scope:
 
     def close(self) -> None:
         self._notes.close()
-        self.waiting.clear()
-
-    def finish_earlier(self, layer: keras.Layer) -> None:
-        self.waiting = [v for v in self.waiting if not v.is_taken and v.unfinished.norms]
-        for value in self.waiting:
-            if any(norm.layer is layer for norm in value.unfinished.norms):
-                value.tensor()
 
     def has(self, kinds: tuple[type, ...]) -> bool:
         """Whether the model has such a layer."""
@@ -103,10 +95,9 @@ class Scope:
         def stock(tensors: Sequence[Tensor]) -> Any:
             return method(list(tensors) if len(tensors) > 1 else tensors[0])
 
-        call = Call(layer, inputs, options, training, self.choices, stock, self)
+        call = Call(layer, inputs, options, training, self.choices, stock, self.may_wait_for)
         result = rule.attempt(call)
         if isinstance(result, Declined):
-            self.finish_earlier(layer)
             report.declined(layer, result.why)
             return method(*binding.finished(args), **binding.finished(kwargs))
         return self._hand_out(call, result)
@@ -131,9 +122,11 @@ class Scope:
 
     def _call_of(self, function: Shown, operands: list[Any]) -> Call:
         inputs, _ = binding.split(function, "", operands, {})
-        return Call(
-            function, inputs, {}, None, self.choices, lambda tensors: function.apply(*tensors), self
-        )
+
+        def stock(tensors: Sequence[Tensor]) -> Tensor:
+            return function.apply(*tensors)
+
+        return Call(function, inputs, {}, None, self.choices, stock, self.may_wait_for)
 
     @staticmethod
     def _attempt(call: Call) -> Pending | None:

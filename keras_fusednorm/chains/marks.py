@@ -4,7 +4,7 @@ Layers may belong to several models. So a hook acts only under a model that was 
 where the call came in through a part of one. Anywhere else it hands over to the layer's own code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -34,12 +34,42 @@ class Mark:
         self.plan: Any = None  # For a Functional model.
 
 
+class _Attributes(dict[str, Any]):
+    """Takes the place of a layer's `__dict__`, and lists neither the mark nor the hooks.
+
+    A hook holds on to the layer that it was put on, so in a copy it would compute with the
+    original's weights. Whoever copies a layer lists its attributes, and so makes a stock layer.
+    """
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._listed())
+
+    def keys(self) -> Any:
+        return self._listed().keys()
+
+    def values(self) -> Any:
+        return self._listed().values()
+
+    def items(self) -> Any:
+        return self._listed().items()
+
+    def _listed(self) -> dict[str, Any]:
+        listed = dict(super().items())
+        mark = listed.pop(MARK, None)
+        for name, hook in mark.hooks.items() if mark else ():
+            if listed.get(name) is hook:
+                del listed[name]
+        return listed
+
+
 def mark_of(layer: Any) -> Mark | None:
     return vars(layer).get(MARK) if isinstance(layer, keras.Layer) else None
 
 
 def own(layer: keras.Layer, owners: dict[object, Choices]) -> Mark:
-    mark = vars(layer).setdefault(MARK, Mark())
+    if MARK not in vars(layer):
+        object.__setattr__(layer, "__dict__", _Attributes(vars(layer), **{MARK: Mark()}))
+    mark: Mark = vars(layer)[MARK]
     for token, choices in owners.items():
         mark.owners[token] = mark.choices = choices
     return mark
@@ -52,21 +82,13 @@ def disown(layer: keras.Layer, owner: Mark) -> None:
         if mark.owners:
             mark.choices = list(mark.owners.values())[-1]
             return
-        for name, hook in mark.hooks.items():
-            if vars(layer).get(name) is hook:
-                del vars(layer)[name]
-        del vars(layer)[MARK]
+        object.__setattr__(layer, "__dict__", dict(vars(layer)))
 
 
 def put(layer: keras.Layer, name: str, make: Callable[[keras.Layer, str], Any]) -> None:
     """Puts a hook in place of a method, unless the user has put something there."""
     if name not in vars(layer):
         vars(layer)[MARK].hooks[name] = vars(layer)[name] = make(layer, name)
-
-
-def has_foreign_call(layer: keras.Layer, name: str = "call") -> bool:
-    mark = mark_of(layer)
-    return vars(layer).get(name) is not (mark.hooks.get(name) if mark else None)
 
 
 def choices_at_entry(layer: keras.Layer, mark: Mark) -> Choices | None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple
 
 import keras
 
@@ -10,14 +10,12 @@ from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, library
 from keras_fusednorm.chains import report
+from keras_fusednorm.chains.known import Known
 from keras_fusednorm.chains.marks import Choices
 from keras_fusednorm.chains.pending import Pending, Shape, Value
 from keras_fusednorm.engines.base import stand_in
 from keras_fusednorm.layers.common import HasEngine
-
-# What a subclass may define without changing what it computes.
-_HARMLESS = ("__init__", "get_config", "from_config")
-_TRUSTED = ("keras.", "keras_fusednorm.")
+from keras_fusednorm.ops import activations
 
 
 class Declined(NamedTuple):
@@ -27,16 +25,6 @@ class Declined(NamedTuple):
 
 
 Result = Pending | Declined | Tensor
-
-
-class Surroundings(Protocol):
-    """What a rule may ask of the call of the whole model."""
-
-    def finish_earlier(self, layer: keras.Layer) -> None:
-        """Runs what is pending of a layer's earlier calls, before this one touches its state."""
-
-    def may_wait_for(self, kinds: tuple[type, ...]) -> bool:
-        """Whether a step that has no kernel of its own could end up in such a layer's."""
 
 
 @dataclasses.dataclass
@@ -49,7 +37,8 @@ class Call:
     training: Any
     choices: Choices
     stock: Callable[[Sequence[Tensor]], Any]  # The operation's own code, on these inputs.
-    surroundings: Surroundings
+    # Whether a step that has no kernel of its own could end up in one of such a layer's.
+    may_wait_for: Callable[[tuple[type, ...]], bool]
 
     @property
     def x(self) -> Value:
@@ -62,6 +51,16 @@ class Call:
         """Whether Keras would hand the inputs to the layer as they are."""
         dtypes = {value.dtype for value in self.inputs}
         return dtypes == {getattr(self.operation, "compute_dtype", self.x.dtype)}
+
+    def own_activation(self) -> tuple[activations.Activation, activations.Function]:
+        """The part of the layer's `activation` that a kernel applies, and the part after it."""
+        function = activations.get(self.operation.activation)
+        if isinstance(function, keras.Layer) and function.compute_dtype != self.x.dtype:
+            return activations.LINEAR, function
+        return activations.split(function)
+
+    def activated(self, y: Tensor) -> Tensor:
+        return activations.get(self.operation.activation)(y)
 
     def engine(
         self, op: str, *, trains: bool | None = None, derived: bool = True, splits: bool = True
@@ -97,14 +96,13 @@ class Call:
 class Rule:
     """What one family of layers adds to a pending value, or how its kernel takes one in."""
 
-    layers: ClassVar[tuple[type, ...]] = ()
+    known: ClassVar[Known] = Known(())
     functions: ClassVar[tuple[str, ...]] = ()  # The classes that `keras.ops` leaves in a graph.
     method: ClassVar[str] = "call"  # The layer's method that the rule stands in for.
     is_derived: ClassVar[bool] = True  # Whether its op's formulas have a backward pass.
-    takes_lora: ClassVar[bool] = False
 
     def covers(self, layer: keras.Layer) -> bool:
-        return isinstance(layer, self.layers)
+        return isinstance(layer, self.known.classes)
 
     def op_of(self, layer: keras.Layer) -> str | None:
         """The name of the op, for a layer that has a kernel whatever is around it."""
@@ -116,17 +114,7 @@ class Rule:
             return "it is not built yet"
         if layer.quantization_mode:
             return "it is quantized"
-        if getattr(layer, "lora_enabled", False) and not self.takes_lora:
-            return "it has LoRA"
-        for kind in type(layer).__mro__:
-            if kind.__module__.startswith(_TRUSTED) and "_alias_of" not in vars(kind):
-                return None
-            if any(
-                key not in _HARMLESS and hasattr(value, "__get__") and key[:2] != "__"
-                for key, value in vars(kind).items()
-            ):
-                return "a subclass may compute anything"
-        return None
+        return self.known.why_not(layer)
 
     def is_too_small(self, layer: keras.Layer, shape: Shape) -> bool:
         """Whether `apply` is sure to decline this size under "auto". It saves a call's overhead."""

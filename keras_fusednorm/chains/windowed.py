@@ -13,7 +13,7 @@ from keras_fusednorm.chains.pending import Measured, Pending, Shape, Value
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call
 from keras_fusednorm.engines.base import Engine
-from keras_fusednorm.ops import activations, arguments, windows
+from keras_fusednorm.ops import arguments, windows
 from keras_fusednorm.ops.activations import LINEAR, Activation
 from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Window, Windowed
 
@@ -77,9 +77,9 @@ class WindowedCall:
         self.before = self._take(x)
         return self
 
-    def followed_by(self, activation: activations.Function) -> Pending | Tensor:
+    def followed_by(self, call: Call) -> Pending | Tensor:
         """With the layer's own activation."""
-        fused, last = activations.split(activation)
+        fused, last = call.own_activation()
         if last is not keras.activations.linear:
             return last(self.finish())
         return Pending(self.before.source, self, activation=fused)

@@ -1,6 +1,7 @@
 """Which Keras activations the kernels can apply, under each of their spellings."""
 
 import math
+import numbers
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ from typing import Any, NamedTuple
 import keras
 from keras import ops
 
+from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend import Tensor, backend
 
 Function = Callable[[Tensor], Tensor]
@@ -78,9 +80,10 @@ def as_kernel(activation: Any) -> Activation | None:
     """The kernel form of a Keras activation function or layer, if it has an exact one."""
     kind = type(activation)
     if kind is keras.layers.Activation:
-        return as_kernel(activation.activation)
+        inner = activation.activation
+        return None if isinstance(inner, keras.Layer) else as_kernel(inner)
     if kind is keras.layers.LeakyReLU:
-        return Activation("leaky_relu", float(activation.negative_slope))
+        return leaky(activation.negative_slope)
     if kind is keras.layers.ReLU:
         return rectifier(activation.negative_slope, activation.max_value, activation.threshold)
     if kind is not types.FunctionType:
@@ -89,7 +92,14 @@ def as_kernel(activation: Any) -> Activation | None:
     return _FUNCTIONS.get(activation) or _BY_NAME.get(name)
 
 
-def rectifier(slope: float, ceiling: float | None, threshold: float) -> Activation | None:
+def leaky(slope: Any) -> Activation | None:
+    return Activation("leaky_relu", float(slope)) if isinstance(slope, numbers.Real) else None
+
+
+def rectifier(slope: Any, ceiling: Any, threshold: Any) -> Activation | None:
+    given = (slope, math.inf if ceiling is None else ceiling, threshold)
+    if not all(isinstance(value, numbers.Real) for value in given):
+        return None
     if threshold != 0 or (slope != 0 and ceiling is not None):
         return None
     if slope != 0:
@@ -100,7 +110,8 @@ def rectifier(slope: float, ceiling: float | None, threshold: float) -> Activati
 def split(identifier: Any, swish_scale: float = 1.0) -> tuple[Activation, Function]:
     """The part that the kernel applies, and the part to apply after it. One of them is linear."""
     function = get(identifier)
-    fused = as_kernel(function)
+    has_to_run = isinstance(function, keras.Layer) and internals.is_more_than_its_call(function)
+    fused = None if has_to_run else as_kernel(function)
     if swish_scale != 1.0:
         if fused is None or fused.kind != "silu":
             raise ValueError(

@@ -83,7 +83,7 @@ class Rewriter:
 
     def _rewrite(self, layer: keras.Layer) -> keras.Layer:
         if id(layer) not in self._rebuilt:
-            return self.adopt(sharing.alias(layer), layer)
+            return self.adopt(internals.alias_of(layer), layer)
         if self.changes(layer) and (swapped := self.swap(layer)) is not None:
             return swapped
         tensors: dict[int, Any] = {}

@@ -8,17 +8,10 @@ from typing import Any
 import keras
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.chains.marks import MARK
 
 _FAMILY = "_copies"
 # What a fused layer and a stock one each have their own way.
 _PARTICULAR = frozenset({"activation", "engine", "autocast", "built", "name", "_called"})
-
-
-def alias(layer: keras.Layer) -> keras.Layer:
-    copy = internals.alias_of(layer)
-    vars(copy).pop(MARK, None)
-    return copy
 
 
 def link(copy: keras.Layer, original: keras.Layer) -> keras.Layer:
@@ -77,7 +70,7 @@ OUR_ATTRIBUTES = OUR_ARGUMENTS | {"took_residual", "took_pre_add"}
 
 def inherit(new: keras.Layer, old: keras.Layer, replace: Callable[[Any], Any]) -> None:
     """Gives `new` what `old` holds, with `replace(item)` for each layer, variable and tensor."""
-    internals.inherit(new, old, lambda value: _replace_within(value, replace), (_FAMILY, MARK))
+    internals.inherit(new, old, lambda value: _replace_within(value, replace), (_FAMILY,))
 
 
 _REPLACED = (keras.Layer, keras.Variable, keras.KerasTensor)

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 
 import keras
+import numpy as np
 import pytest
 from keras import layers, ops
 
@@ -52,6 +53,19 @@ def wide_chain():
     return kf.accelerate(scramble(keras.Sequential([keras.Input((27, 96)), *parts])), "native")
 
 
+def attend(x):
+    """Few heads of keys, so that several tasks share each."""
+    query, shared = ops.reshape(x[:2], (2, 999, 4, 24)), x[2:, :700, None, :24]
+    return kf.ops.attention(query, shared, 2 * shared, is_causal=True, engine="native")
+
+
+def with_holes(x):
+    """As images of which Winograd's method leaves some outputs and a channel to the direct one."""
+    is_kept = np.ones((4, 27, 37, 96), "float32")
+    is_kept[:, 3:9, 5:20] = is_kept[:, 1:, :, 70] = 0
+    return ops.reshape(x, is_kept.shape) * ops.array(is_kept)
+
+
 def workload():
     """A function of a seed, large enough for every kernel to use its threads."""
     convolution, narrow, broad = chain(96), kf.PackedLSTM(24), kf.PackedGRU(400)
@@ -59,7 +73,8 @@ def workload():
     dense, deep = dense_chain(), wide_chain()
     functions = [
         (lambda x: deep(x[:, :27], training=True), deep.trainable_weights),
-        (lambda x: dense(ops.reshape(x, (4, 27, 37, 96)), training=True), dense.trainable_weights),
+        (lambda x: dense(with_holes(x), training=True), dense.trainable_weights),
+        (attend, []),
         (lambda x: kf.ops.batch_norm(x, activation="swish", residual=x).y, []),
         (lambda x: kf.ops.batch_norm(x, axis=1).y, []),
         (lambda x: kf.ops.group_norm(x, groups=3).y, []),
@@ -200,6 +215,12 @@ def valid_calls():
         (recurrent[1], None),
         (lambda x: dense(x, training=True), dense.trainable_weights),
         (gated, []),
+        (
+            lambda x: kf.ops.attention(
+                *[x[:, :, None]] * 3, x[:, None, :, :3], mask[:, None, None], dropout=0.5, seed=1
+            ),
+            [],
+        ),
     ]
     with pytest.MonkeyPatch.context() as patch:
         for layer in recurrent:
@@ -259,7 +280,7 @@ def mutations(inputs, outputs, settings):
 
 @pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; jax/ has its refusals")
 def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
-    assert len({name for name, *_ in valid_calls}) >= 17
+    assert len({name for name, *_ in valid_calls}) >= 19
     for name, *arguments in valid_calls:
         assert attempt(name, *arguments)
         outcomes = [attempt(name, *changed) for changed in mutations(*arguments)]

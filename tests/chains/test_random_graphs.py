@@ -18,6 +18,8 @@ TOKENS = np.array([[4, 2, 0, 0], [1, 3, 2, 0], [2, 2, 1, 4], [3, 0, 0, 0]])
 LAYERS = {
     "dense": lambda: layers.Dense(4),
     "depthwise": lambda: layers.DepthwiseConv1D(3, padding="same"),
+    "convolution": lambda: layers.Conv1D(4, 3, padding="same"),
+    "pooling": lambda: layers.AveragePooling1D(3, 1, "same"),
     "batch": lambda: layers.BatchNormalization(momentum=0.5, epsilon=0.1),
     "frozen": lambda: layers.BatchNormalization(trainable=False),
     "group": lambda: layers.GroupNormalization(2, epsilon=0.1),
@@ -59,7 +61,7 @@ def grow(x, recipe, made):
 
 
 @pytest.mark.filterwarnings("ignore:Layer .* was passed an input with a mask")
-def test_every_rewrite(fresh_seed, tmp_path):
+def test_every_rewrite(native, fresh_seed, tmp_path):
     check = given(st.just(tmp_path), RECIPES, st.booleans())(check_every_rewrite)
     seed(fresh_seed)(FEW(check))()
 
@@ -80,7 +82,7 @@ def check_every_rewrite(folder, recipe, masked):
         fused = kf.fuse(model)
         copies = [fused, kf.unfuse(fused)]
     assert_close(kf.fold(fused)(x), model(x), 1e-4)
-    for copy in (*copies, kf.accelerate(model)):
+    for copy in (*copies, kf.accelerate(model, "native")):
         assert [id(w) for w in copy.weights] == [id(w) for w in model.weights]
         for training, results in expected.items():
             assert_close(step_of(copy, x, training), results, 2e-4)
@@ -103,6 +105,15 @@ def batch_norm():
     return layers.BatchNormalization(momentum=0.5, epsilon=0.1)
 
 
+class SelfAttention(keras.Layer):
+    def build(self, shape):
+        self.attention = layers.MultiHeadAttention(2, 3)
+        self.attention.build(shape, shape)
+
+    def call(self, x):
+        return self.attention(x, x, use_causal_mask=True)
+
+
 # Each gives the operations of one step, which keeps the image's shape.
 IMAGE_STEPS = {
     "convolution": lambda: [layers.Conv2D(4, 3, padding="same")],
@@ -116,9 +127,22 @@ IMAGE_STEPS = {
     "fused": lambda: [kf.FusedBatchNormalization(epsilon=0.1, activation="swish")],
     "group": lambda: [layers.GroupNormalization(2, epsilon=0.1)],
     "layer": lambda: [layers.LayerNormalization(epsilon=0.1)],
+    "transposed": lambda: [layers.MaxPooling2D((1, 2)), layers.Conv2DTranspose(4, (1, 2), (1, 2))],
+    "max": lambda: [layers.MaxPooling2D(3, 1, "same")],
+    "average": lambda: [layers.ZeroPadding2D(1), layers.AveragePooling2D(3, 1)],
+    "dense": lambda: [layers.Dense(4, "gelu")],
+    "attention": lambda: [layers.Reshape((30, 4)), SelfAttention(), layers.Reshape((5, 6, 4))],
     "relu": lambda: [layers.ReLU()],
     "ops.relu": lambda: [ops.relu],
     "ops.silu": lambda: [ops.silu],
+}
+# The op that a step has to reach.
+OPS = {
+    **dict.fromkeys(("convolution", "pointwise", "separable", "transposed"), "convolution"),
+    **dict.fromkeys(("depthwise", "padded", "unit"), "depthwise_conv"),
+    **dict.fromkeys(("max", "average"), "pooling"),
+    "dense": "dense",
+    "attention": "attention",
 }
 MERGES = {"add": layers.Add, "plus": lambda: lambda pair: pair[0] + pair[1]}
 IMAGE_RECIPES = st.lists(
@@ -151,18 +175,24 @@ class Program(keras.Layer):
         return values[-1] + ops.tanh(values[len(values) // 2])
 
 
-def test_images_both_ways(native, fresh_seed):
-    seed(fresh_seed)(FEW(given(IMAGE_RECIPES)(check_both_ways)))()
+def test_images_both_ways(native, ran, fresh_seed):
+    seed(fresh_seed)(FEW(given(st.just(ran), IMAGE_RECIPES)(check_both_ways)))()
 
 
-def check_both_ways(recipe):
+def test_every_kind_of_step_in_one_model(native, ran):
+    check_both_ways(ran, [(kind, 0) for kind in OPS])
+
+
+def check_both_ways(ran, recipe):
     inputs, program = keras.Input((5, 6, 4)), Program([("pointwise", 0), *recipe])
     in_code = scramble(keras.Model(inputs, program(inputs)))
     as_graph = keras.Model(inputs, program.call(inputs))
     x = normal((3, 5, 6, 4))
     for model in (in_code, as_graph):
         expected = step_of(model, x, True)
-        kf.accelerate(model)
+        kf.accelerate(model, "native")  # These layers are too small for "auto".
+        ran.clear()
         with kf.kernels():  # Only this lets TensorFlow chain in Python code outside `fit`.
             assert_close(step_of(model, x, True, run=fastest), expected, 2e-4)
+        assert {("native", OPS[kind]) for kind, _ in recipe if kind in OPS} <= set(ran)
         kf.accelerate(model, enabled=False)

@@ -89,7 +89,7 @@ class KeepsScores(layers.MultiHeadAttention):
         (ATTENTIONS["plain"], lambda f, x: f(x, x, return_attention_scores=True), "its scores"),
         (ATTENTIONS["grouped"], lambda f, x: f(x, x, return_attention_scores=True), "its scores"),
         (ATTENTIONS["plain"], lambda f, x: f(*[ops.reshape(x, (3, 2, 3, 8))] * 2), "axes"),
-        (lambda: Subclass(2, 4, dropout=0.1, seed=1), CALLS["self"], "not the one"),
+        (lambda: Subclass(2, 4, dropout=0.1, seed=1), CALLS["self"], "`_masked_softmax`"),
         (lambda: KeepsScores(2, 4, dropout=0.1, seed=1), CALLS["self"], "may read"),
     ],
 )

@@ -28,7 +28,7 @@ from tests.helpers import (
 from tests.models import assert_accelerates, functional
 
 pytestmark = pytest.mark.usefixtures("native")
-TOLERANCE = {True: 2e-5, False: 3e-6}  # With and without Winograd, as the manual states.
+TOLERANCE = {True: 2e-5, False: 3e-6}  # With and without Winograd, of the largest result.
 
 
 def convolve(op, x, kernel, bias):
@@ -70,6 +70,8 @@ def check(op, shape, size, filters, dtype="float32"):
         ((20, 6, 6, 260), (3, 3), 270),
         ((1, 5, 7, 300), (3, 3), 330),
         ((1, 7, 7, 2100), (1, 1), 260),
+        # Too deep to keep a panel of weights, so they stream past many positions too.
+        ((3, 10, 10, 8300), (1, 1), 20),
     ],
 )
 @pytest.mark.matrix

@@ -301,7 +301,7 @@ def test_what_the_kernel_does_not_cover_runs_as_stock(ran):
     convolution.enable_lora(2)
     x = normal((2, 7, 6, 6))
     actual = scramble(model)(x)
-    assert not ran and [(row.engine, "LoRA" in row.note) for row in kf.explain(model).rows] == [
+    assert not ran and [(row.engine, "lora" in row.note) for row in kf.explain(model).rows] == [
         ("stock", True),
         ("stock", False),
     ]

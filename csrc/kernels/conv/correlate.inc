@@ -4,23 +4,28 @@
 //
 // Usually the strip's weights are packed once, and wait in the cache while the blocks pass by. With
 // few positions and many weights it is the other way around: the products wait, and the weights
-// *stream* by, a *chunk* of the source's channels at a time.
+// *stream* by, a *chunk* of the source's channels at a time. They also stream where even one panel
+// of them would be too large to keep.
 template <class R>
 struct CorrelationCuts {
-  static constexpr Index kDepthAtOnce = 256;
+  static constexpr Index kDepthAtOnce = 256, kFewPositions = 128;
 
   bool streams;
   Index most_rows, blocks, parts;
   ChannelCuts chunks, strips;
+  Index first_group;
 
   static CorrelationCuts of(const Method<R>& method, int threads) {
     const Correlation& c = method.problem;
-    const bool has_many_weights = method.points * method.depth(c.sources) >= 2048 && c.targets >= 256;
-    if (has_many_weights && method.positions() <= 128) return streaming(method, threads);
-    return waiting(method, threads);
+    const Index depth = method.points * method.depth(c.sources);
+    const bool has_few_positions = method.positions() <= kFewPositions;
+    // Winograd's weights take longer to pack, so they wait up to a greater depth.
+    const bool is_too_deep = depth > (method.is_exact() ? 1 << 13 : 40000);
+    const bool streams = is_too_deep || (has_few_positions && depth >= 2048 && c.targets >= 256);
+    return streams ? streaming(method, threads) : waiting(method, threads);
   }
 
-  Index group_of(Index task) const { return task / parts / strips.parts; }
+  Index group_of(Index task) const { return first_group + task / parts / strips.parts; }
   Channels strip_of(Index task) const { return strips[task / parts % strips.parts]; }
 
  private:
@@ -34,19 +39,21 @@ struct CorrelationCuts {
     const Index parts = std::min(blocks, kEnoughTasks);
     const Index in_cache = kWeightsInCache / (method.points * depth + 1);
     const ChannelCuts strips = strips_of(c, in_cache, parts, tasks_for(threads), threads);
-    return {false, most_rows, blocks, parts, ChannelCuts(c.sources, c.sources, 1), strips};
+    return {false, most_rows, blocks, parts, ChannelCuts(c.sources, c.sources, 1), strips,
+            c.first_group};
   }
 
   static CorrelationCuts streaming(const Method<R>& method, int threads) {
     constexpr Index kProductsInCache = 1 << 17, kLeastChunk = 64, kMostTiles = 64;
     const Correlation& c = method.problem;
-    const Index blocks = method.points == 1 ? 1 : ceil_div(method.positions(), kMostTiles);
+    const Index blocks = ceil_div(method.positions(), method.is_exact() ? kFewPositions : kMostTiles);
     const Index most_rows = ceil_div(method.positions(), blocks);
     const Index chunk = std::max(kDepthAtOnce / (method.points * method.depth(1)), kLeastChunk);
     const Index in_cache = kProductsInCache / (method.points * most_rows);
     // Each strip gathers the source again, and these tasks are equal, so there are fewer of them.
     const ChannelCuts strips = strips_of(c, in_cache, blocks, 2 * threads, threads);
-    return {true, most_rows, blocks, blocks, ChannelCuts(c.sources, chunk, kMaxLanes), strips};
+    const ChannelCuts chunks(c.sources, chunk, kMaxLanes);
+    return {true, most_rows, blocks, std::min(blocks, kEnoughTasks), chunks, strips, c.first_group};
   }
 
   // A strip that is narrower than a panel is slow, but better than an idle thread.
@@ -84,22 +91,27 @@ class CorrelationTask {
     products_.data = left_.at(method.points, 0);
   }
 
-  void run(const Sink<R>& sink, Tally<R>& tally) const {
+  // It writes the rough outputs of its positions into `all_rough`, unless that is null.
+  void run(const Sink<R>& sink, Tally<R>& tally, RoughOutputs* all_rough) {
     if (!cuts_.streams) pack_strip();
     const Share own(cuts_.blocks, index_ % cuts_.parts, cuts_.parts);
     for (Index b = own.begin; b < own.end; ++b) {
       const Share block(method_.positions(), b, cuts_.blocks);
+      const Index rows = block.end - block.begin;
+      std::fill_n(rough_, rows, 0);
       for (Index chunk = 0; chunk < cuts_.chunks.parts; ++chunk) {
         const Channels sources = cuts_.chunks[chunk];
         const Stack<const R> left = left_of(block, sources);
         for (Index panel = 0; panel < panels_.parts; ++panel) {
           if (cuts_.streams) pack(sources, panel);
-          multiply(left, block.end - block.begin, sources, panel);
+          multiply(left, rows, sources, panel);
           if (chunk == cuts_.chunks.parts - 1) write_if_band_ends(block, panel, sink, tally);
         }
       }
+      if (all_rough) std::copy_n(rough_, rows, all_rough + block.begin);
       tally.flush();
     }
+    memory_.trim();
   }
 
  private:
@@ -133,7 +145,7 @@ class CorrelationTask {
   }
 
   // A plain source of a pointwise convolution is the left operand as it lies.
-  Stack<const R> left_of(Share block, Channels sources) const {
+  Stack<const R> left_of(Share block, Channels sources) {
     const Correlation& c = method_.problem;
     const Channels channels{group_ * c.sources + sources.first, sources.count};
     if (source_.is_plain() && c.down.is_pointwise(source_.shape.rows) &&
@@ -141,7 +153,7 @@ class CorrelationTask {
       const Matrix<R> pixels = source_.as_matrix().at(block.begin, channels.first);
       return {pixels.data, 0, pixels.row};
     }
-    method_.gather(source_, block, channels, left_);
+    method_.gather(source_, block, channels, left_, rough_);
     return {left_.data, left_.point_pitch, left_.row_pitch};
   }
 
@@ -166,7 +178,7 @@ class CorrelationTask {
     const Index end = panels_[panel].first + panels_[panel].count;
     if (end - first < band_ && end < strip_.count) return;
     const Channels band{tally.channels.first + first, end - first};
-    method_.scatter(products_of(panel), block, band, sink, tally);
+    method_.scatter(products_of(panel), block, band, rough_, sink, tally);
   }
 
   const Method<R>& method_;
@@ -181,6 +193,7 @@ class CorrelationTask {
   const Index panel_size_;
   ThreadMemory& memory_ = ThreadMemory::get();
   R* packed_;
+  RoughOutputs rough_[CorrelationCuts<R>::kFewPositions];  // No block has more positions.
 };
 
 template <class R>
@@ -188,14 +201,26 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
                int threads) {
   const Correlation& c = method.problem;
   if (method.positions() == 0) return;
-  threads = threads_worth_waking(work_of(method), threads);
-  const auto cuts = CorrelationCuts<R>::of(method, threads);
+  const int workers = threads_worth_waking(work_of(method), threads);
+  const auto cuts = CorrelationCuts<R>::of(method, workers);
   const auto channels_of = [&](Index task) {
     const Channels strip = cuts.strip_of(task);
     return Channels{cuts.group_of(task) * c.targets + strip.first, strip.count};
   };
+  // Every strip finds the same rough outputs, and the first reports them.
+  const Scratch<RoughOutputs> rough(method.is_exact() ? 0 : c.groups, method.positions());
   const auto task = [&](Index index, Tally<R>& tally) {
-    CorrelationTask<R>(method, cuts, source, kernel, index).run(sink, tally);
+    const bool reports = !method.is_exact() && cuts.strip_of(index).first == 0;
+    CorrelationTask<R>(method, cuts, source, kernel, index)
+        .run(sink, tally, reports ? rough[cuts.group_of(index)] : nullptr);
   };
-  sink.fill(c.groups * cuts.strips.parts * cuts.parts, threads, channels_of, task);
+  sink.fill(c.groups * cuts.strips.parts * cuts.parts, workers, channels_of, task);
+
+  for (Index group = 0; !method.is_exact() && group < c.groups; ++group) {
+    const std::vector<Index> pixels = method.rough_pixels(rough[group]);
+    if (pixels.empty()) continue;
+    Correlation one = c;
+    one.first_group = group, one.groups = 1;
+    correlate(Direct<R>(one, &pixels), source, kernel, sink, threads);
+  }
 }

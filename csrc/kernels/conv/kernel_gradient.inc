@@ -44,12 +44,13 @@ struct GradientCuts {
 
   // The largest pieces that fit in the cache, and still make enough tasks.
   template <class R>
-  static GradientCuts of(const Method<R>& method) {
+  static GradientCuts of(const Method<R>& method, Index most_sources) {
     constexpr Index kSumsInCache = 150000;
     for (Index side = method.points == 1 ? 256 : 64;; side /= 2) {
       const Index width = panel_pitch<R>(method.problem, side);
       const Index in_cache = kSumsInCache / (method.points * method.depth(1) * width);
-      const ChannelCuts sources(method.problem.sources, std::min(in_cache, side), kMaxLanes);
+      const Index widest = std::min({in_cache, side, most_sources});
+      const ChannelCuts sources(method.problem.sources, widest, kMaxLanes);
       const ChannelCuts targets(method.problem.targets, side, kPanel<R>);
       const GradientCuts cuts(method, Pieces(method, sources, targets));
       if (side == 64 || cuts.pieces.count * cuts.parts >= kEnoughTasks / 2) return cuts;
@@ -57,15 +58,16 @@ struct GradientCuts {
   }
 };
 
-// The gradient of a correlation's kernel, given that of its target.
+// Sums the gradient of a correlation's kernel, given that of its target. If some of the source's
+// channels are `chosen`, the rows of the others may hold anything afterwards.
 template <class R>
-void kernel_gradient(const Method<R>& method, const Source<R>& source, const Source<R>& target,
-                     R* dkernel, Index kernel_size, int threads) {
+void sum_kernel_gradient(const Method<R>& method, const Source<R>& source, const Source<R>& target,
+                         R* dkernel, Index kernel_size, int threads, SumPeaks& peaks,
+                         const Flag* chosen = nullptr) {
   const Correlation& c = method.problem;
   const Index positions = method.positions(), points = method.points;
-  if (positions == 0) return void(std::fill_n(dkernel, kernel_size, 0));
   threads = threads_worth_waking(work_of(method), threads);
-  const GradientCuts cuts = GradientCuts::of(method);
+  const GradientCuts cuts = GradientCuts::of(method, chosen ? kMaxLanes : c.sources + kMaxLanes);
   const Index most_rows = cuts.most_rows, blocks = cuts.blocks, parts = cuts.parts;
   const Pieces pieces = cuts.pieces.split(method, ceil_div(2 * threads, parts));
   const ChannelCuts &sources = pieces.sources, &targets = pieces.targets;
@@ -77,6 +79,8 @@ void kernel_gradient(const Method<R>& method, const Source<R>& source, const Sou
     const Index group = index / (sources.parts * targets.parts) % c.groups;
     const Channels from = sources[index / targets.parts % sources.parts];
     const Channels to = targets[index % targets.parts];
+    const Channels read{group * c.sources + from.first, from.count};
+    if (chosen && std::count(chosen + read.first, chosen + read.first + read.count, 1) == 0) return;
     const ChannelCuts panels(to.count, kPanel<R>, kPanel<R>);
     const Index pitch = std::min(width, kPanel<R>), rows = method.depth(from.count);
 
@@ -94,7 +98,7 @@ void kernel_gradient(const Method<R>& method, const Source<R>& source, const Sou
     const Share own(blocks, part, parts);
     for (Index b = own.begin; b < own.end; ++b) {
       const Share block(positions, b, blocks);
-      method.gather(source, block, {group * c.sources + from.first, from.count}, left);
+      method.gather(source, block, read, left, nullptr);
       for (Index panel = 0; panel < panels.parts; ++panel) {
         const Channels some{group * c.targets + to.first + panels[panel].first, panels[panel].count};
         Stack<R> right = Stack<R>::of(most_rows, round_up(some.count, kLanes<R>));
@@ -109,8 +113,9 @@ void kernel_gradient(const Method<R>& method, const Source<R>& source, const Sou
     }
     for (Index panel = 0; panel < panels.parts; ++panel) {
       const Piece piece{group, from, {to.first + panels[panel].first, panels[panel].count}};
-      method.unpack(sums_of(panel), piece, part == 0 ? dkernel : partial[part - 1]);
+      method.unpack(sums_of(panel), piece, part == 0 ? dkernel : partial[part - 1], peaks);
     }
+    ThreadMemory::get().trim();
   });
 
   constexpr Index kRun = 1024;
@@ -122,4 +127,39 @@ void kernel_gradient(const Method<R>& method, const Source<R>& source, const Sou
     for (Index part = 1; part < parts; ++part) accumulate(partial[part - 1] + first, count, sums);
     std::copy_n(sums, count, dkernel + first);
   });
+}
+
+// The same, where the direct method takes over each channel for which the given one is rough.
+template <class R>
+void kernel_gradient(const Method<R>& method, const Source<R>& source, const Source<R>& target,
+                     R* dkernel, Index kernel_size, int threads) {
+  const Correlation& c = method.problem;
+  if (method.positions() == 0) return void(std::fill_n(dkernel, kernel_size, 0));
+  const Index channels = method.is_exact() ? 0 : c.groups * c.sources;
+  SumPeaks peaks(channels);
+  sum_kernel_gradient(method, source, target, dkernel, kernel_size, threads, peaks);
+
+  const auto row_of = [&](Index channel, Index tap) {
+    return c.weight(tap, channel / c.sources) + channel % c.sources * c.source_pitch;
+  };
+  std::vector<Flag> is_rough(channels);
+  const int readers = threads_worth_waking(kernel_size / 4, threads);
+  parallel_for(ceil_div(channels, kMaxLanes), readers, Order::kForward, [&](Index task) {
+    const Index end = std::min((task + 1) * kMaxLanes, channels);
+    for (Index channel = task * kMaxLanes; channel < end; ++channel) {
+      for (Index tap = 0; tap < c.taps(); ++tap) {
+        is_rough[channel] |= peaks.dwarf(channel, dkernel + row_of(channel, tap), c.targets);
+      }
+    }
+  });
+  if (std::count(is_rough.begin(), is_rough.end(), 1) == 0) return;
+
+  const Scratch<R> exact(1, kernel_size, Fill::kNothing);
+  sum_kernel_gradient(Direct<R>(c), source, target, exact[0], kernel_size, threads, peaks,
+                      is_rough.data());
+  for (Index channel = 0; channel < channels; ++channel) {
+    for (Index tap = 0; is_rough[channel] && tap < c.taps(); ++tap) {
+      copy(exact[0] + row_of(channel, tap), c.targets, dkernel + row_of(channel, tap));
+    }
+  }
 }

@@ -48,6 +48,7 @@ struct Correlation {
   Index groups, sources, targets;  // The last two count the channels of one group.
   // In the kernel: the distance between its rows, its columns, its groups, and the channels.
   Index row_pitch, column_pitch, group_pitch, source_pitch, target_pitch;
+  Index first_group = 0;
 
   Index taps() const { return down.size() * across.size(); }
 
@@ -89,27 +90,33 @@ struct Piece {
 template <class R>
 class Method {
  public:
-  Method(const Correlation& problem, Index points, Index rows, Index columns)
-      : problem(problem), points(points), rows_(rows), columns_(columns) {}
+  // The positions are a grid of (images, rows, columns), or only those of it that are `chosen`.
+  Method(const Correlation& problem, Index points, Index rows, Index columns,
+         const std::vector<Index>* chosen = nullptr)
+      : problem(problem), points(points), rows_(rows), columns_(columns), chosen_(chosen) {}
   virtual ~Method() {}
 
-  Index positions() const { return problem.images * rows_ * columns_; }
+  Index positions() const { return chosen_ ? chosen_->size() : problem.images * rows_ * columns_; }
+  bool is_exact() const { return points == 1; }  // Whether it can have no rough outputs.
 
   // How many values a position has at each point, for this many channels of the source.
   virtual Index depth(Index channels) const = 0;
 
-  // The left operands: a row for each position.
-  virtual void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to) const = 0;
+  // The left operands: a row for each position. It adds to their `rough` outputs, if that is given.
+  virtual void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to,
+                      RoughOutputs* rough) const = 0;
   // The right operands, as panels.
   virtual void pack(const R* kernel, const Piece& piece, Stack<R> to) const = 0;
-  // Makes pixels of the products.
-  virtual void scatter(Stack<R> from, Share block, Channels channels, const Sink<R>& sink,
-                       Tally<R>& tally) const = 0;
+  // Makes pixels of the products, but for the rough ones.
+  virtual void scatter(Stack<R> from, Share block, Channels channels, const RoughOutputs* rough,
+                       const Sink<R>& sink, Tally<R>& tally) const = 0;
+  // Those that it has left out, given the rough outputs of all positions.
+  virtual std::vector<Index> rough_pixels(const RoughOutputs*) const { return {}; }
 
-  // For the kernel's gradient, the transposes of the last two.
+  // For the kernel's gradient, the transposes of `scatter` and `pack`.
   virtual void unscatter(const Source<R>& target, Share block, Channels channels,
                          Stack<R> to) const = 0;
-  virtual void unpack(Stack<R> from, const Piece& piece, R* kernel) const = 0;
+  virtual void unpack(Stack<R> from, const Piece& piece, R* kernel, SumPeaks& peaks) const = 0;
 
   const Correlation& problem;
   const Index points;
@@ -123,8 +130,12 @@ class Method {
   template <class Visit>
   FUSEDNORM_INLINE void each_stretch(Share block, Index longest, const Visit& visit) const {
     for (Index position = block.begin; position < block.end;) {
-      const Index line = position / columns_, column = position % columns_;
-      const Index count = std::min({block.end - position, columns_ - column, longest});
+      const Index place = chosen_ ? (*chosen_)[position] : position;
+      const Index line = place / columns_, column = place % columns_;
+      Index count = std::min({block.end - position, columns_ - column, longest});
+      for (Index i = 1; chosen_ && i < count; ++i) {
+        if ((*chosen_)[position + i] != place + i) count = i;
+      }
       visit(Stretch{position - block.begin, line / rows_, line % rows_, column, count});
       position += count;
     }
@@ -147,6 +158,7 @@ class Method {
 
  private:
   const Index rows_, columns_;
+  const std::vector<Index>* const chosen_;
 };
 
 // A position is one pixel, and its one row holds what each tap reads.
@@ -155,12 +167,14 @@ class Direct final : public Method<R> {
   using Method<R>::problem;
 
  public:
-  explicit Direct(const Correlation& c) : Method<R>(c, 1, c.down.count, c.across.count) {}
+  explicit Direct(const Correlation& c, const std::vector<Index>* chosen = nullptr)
+      : Method<R>(c, 1, c.down.count, c.across.count, chosen) {}
 
   Index depth(Index channels) const override { return problem.taps() * channels; }
 
   // A tap's last vector runs over into the place of the next tap, which is read after it.
-  void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to) const override {
+  void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to,
+              RoughOutputs*) const override {
     const Axis &down = problem.down, &across = problem.across;
     const Index span = across.size() * channels.count;
     const bool has_spans = source.is_plain() && channels.count == source.shape.channels &&
@@ -203,8 +217,8 @@ class Direct final : public Method<R> {
     }
   }
 
-  void scatter(Stack<R> from, Share block, Channels channels, const Sink<R>& sink,
-               Tally<R>& tally) const override {
+  void scatter(Stack<R> from, Share block, Channels channels, const RoughOutputs*,
+               const Sink<R>& sink, Tally<R>& tally) const override {
     this->each_stretch(block, block.end, [&](auto s) {
       sink.write(pixels_of(s), channels, from.at(0, s.first), from.row_pitch, tally);
     });
@@ -217,7 +231,7 @@ class Direct final : public Method<R> {
     });
   }
 
-  void unpack(Stack<R> from, const Piece& piece, R* kernel) const override {
+  void unpack(Stack<R> from, const Piece& piece, R* kernel, SumPeaks&) const override {
     for (Index tap = 0; tap < problem.taps(); ++tap) {
       for (Index c = 0; c < piece.sources.count; ++c) {
         this->write_row(from.at(0, tap * piece.sources.count + c), kernel, tap, piece, c);

@@ -10,6 +10,12 @@ struct ThreadMemory {
     static thread_local ThreadMemory memory;
     return memory;
   }
+
+  // For the end of a task. Only a window of hundreds of taps needs more than a thread keeps.
+  void trim() {
+    constexpr Index kMostBytes = 16 << 20;  // As docs/accelerate.md says.
+    if (weights.size() + operands.size() > kMostBytes) *this = {};
+  }
 };
 
 // `count` channels, cut into nearly equal parts that begin on a multiple of `unit`.

@@ -117,6 +117,7 @@ __attribute__((noinline)) void transform(const Grid<R> from, const Grid<R> to, I
 template <class R, class Down, class Across>
 class Winograd final : public Method<R> {
   using Method<R>::problem;
+  using typename Method<R>::Stretch;
 
  public:
   explicit Winograd(const Correlation& c)
@@ -125,18 +126,19 @@ class Winograd final : public Method<R> {
 
   Index depth(Index channels) const override { return channels; }
 
-  void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to) const override {
+  void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to,
+              RoughOutputs* rough) const override {
     const Index top = problem.down.taps[0].offset, left = problem.across.taps[0].offset;
-    read_tiles<Down::kInput, Across::kInput>(source, block, channels, top, left, to);
+    read_tiles<Down::kInput, Across::kInput>(source, block, channels, top, left, to, rough);
   }
 
   void unscatter(const Source<R>& target, Share block, Channels channels,
                  Stack<R> to) const override {
-    read_tiles<Down::kOutputBack, Across::kOutputBack>(target, block, channels, 0, 0, to);
+    read_tiles<Down::kOutputBack, Across::kOutputBack>(target, block, channels, 0, 0, to, nullptr);
   }
 
-  void scatter(Stack<R> from, Share block, Channels channels, const Sink<R>& sink,
-               Tally<R>& tally) const override {
+  void scatter(Stack<R> from, Share block, Channels channels, const RoughOutputs* rough,
+               const Sink<R>& sink, Tally<R>& tally) const override {
     alignas(64) R patch[kPatch];
     // Sums follow the stretches, so their length must not depend on how the channels are cut.
     const Index pitch = panel_pitch<R>(problem);
@@ -148,12 +150,26 @@ class Winograd final : public Method<R> {
             points_of(from, s.first + tile), {patch + tile * Across::kOutputs * pitch, line, pitch},
             channels.count);
       }
-      const Index top = s.row * Down::kOutputs, left = s.column * Across::kOutputs;
-      const Index count = std::min(s.count * Across::kOutputs, problem.across.count - left);
-      for (Index i = 0; i < Down::kOutputs && top + i < problem.down.count; ++i) {
-        sink.write({s.image, top + i, left, 1, count}, channels, patch + i * line, pitch, tally);
-      }
+      each_run(s, rough + s.first, false, [&](const Run& run) FUSEDNORM_INLINE {
+        const Index row = run.row % Down::kOutputs, column = run.column - s.column * Across::kOutputs;
+        sink.write(run, channels, patch + row * line + column * pitch, pitch, tally);
+      });
     });
+  }
+
+  std::vector<Index> rough_pixels(const RoughOutputs* rough) const override {
+    std::vector<Index> pixels;
+    const Index tiles = this->positions();
+    if (!has_any(rough, tiles)) return pixels;
+    this->each_stretch(Share(tiles, 0, 1), tiles, [&](auto s) {
+      each_run(s, rough + s.first, true, [&](const Run& run) {
+        const Index line = run.image * problem.down.count + run.row;
+        for (Index i = 0; i < run.count; ++i) {
+          pixels.push_back(line * problem.across.count + run.column + i);
+        }
+      });
+    });
+    return pixels;
   }
 
   void pack(const R* kernel, const Piece& piece, Stack<R> to) const override {
@@ -172,9 +188,15 @@ class Winograd final : public Method<R> {
     }
   }
 
-  void unpack(Stack<R> from, const Piece& piece, R* kernel) const override {
+  void unpack(Stack<R> from, const Piece& piece, R* kernel, SumPeaks& peaks) const override {
     alignas(64) R taps[kTaps][kPanel<R>];
     for (Index c = 0; c < piece.sources.count; ++c) {
+      Ints peak{};
+      for (Index point = 0; point < this->points; ++point) {
+        peak = larger(peak, largest_magnitudes(from.at(point, c), piece.targets.count));
+      }
+      peaks.raise(piece.group * problem.sources + piece.sources.first + c,
+                  max_lanes<Magnitude>(&peak));
       transform<R, Down::kWeightsBack, Across::kWeightsBack>(
           points_of(from, c), {taps[0], Across::kTaps * kPanel<R>, kPanel<R>}, piece.targets.count);
       for (Index tap = 0; tap < kTaps; ++tap) this->write_row(taps[tap], kernel, tap, piece, c);
@@ -184,21 +206,63 @@ class Winograd final : public Method<R> {
  private:
   static constexpr Index kTaps = Down::kTaps * Across::kTaps;
   static constexpr Index kPatch = 5120;  // Values that wait in the first-level cache.
+  static constexpr Index kMostPixels = kPatch / kLanes<R>;
 
   static Grid<R> points_of(Stack<R> stack, Index row) {
     return {stack.at(0, row), Across::kSize * stack.point_pitch, stack.point_pitch};
   }
 
+  static bool has_any(const RoughOutputs* rough, Index tiles) {
+    RoughOutputs all = 0;
+    for (Index tile = 0; tile < tiles; ++tile) all |= rough[tile];
+    return all != 0;
+  }
+
+  // Calls visit(run) for the rough outputs of a stretch, or for the others.
+  template <class Visit>
+  FUSEDNORM_INLINE void each_run(const Stretch& s, const RoughOutputs* rough, bool wants_rough,
+                                 const Visit& visit) const {
+    const bool is_mixed = has_any(rough, s.count);
+    if (wants_rough && !is_mixed) return;
+    const Index top = s.row * Down::kOutputs, left = s.column * Across::kOutputs;
+    const Index count = std::min(s.count * Across::kOutputs, problem.across.count - left);
+    for (Index i = 0; i < Down::kOutputs && top + i < problem.down.count; ++i) {
+      const auto is_wanted = [&](Index j) {
+        const Index bit = i * Across::kOutputs + j % Across::kOutputs;
+        return bool(rough[j / Across::kOutputs] >> bit & 1) == wants_rough;
+      };
+      for (Index begin = 0, end; begin < count; begin = end + 1) {
+        end = is_mixed ? begin : count;
+        while (end < count && is_wanted(end)) ++end;
+        if (begin < end) visit(Run{s.image, top + i, left + begin, 1, end - begin});
+      }
+    }
+  }
+
+  // `peaks` has the largest magnitude of each pixel that the stretch reads, in rows of `columns`.
+  __attribute__((noinline)) void mark(const Stretch& s, const Magnitude* peaks, Index columns,
+                                      RoughOutputs* rough) const {
+    const WindowPeaks<Down, Across, kMostPixels / Down::kSize> windows(peaks, columns);
+    const Index rows_left = problem.down.count - s.row * Down::kOutputs;
+    for (Index tile = 0; tile < s.count; ++tile) {
+      const Index columns_left = problem.across.count - (s.column + tile) * Across::kOutputs;
+      rough[tile] |= windows.rough_in(tile, rows_left, columns_left);
+    }
+  }
+
   // Tiles side by side share the pixels in which they overlap.
   template <const auto& kDown, const auto& kAcross>
   void read_tiles(const Source<R>& image, Share block, Channels channels, Index top, Index left,
-                  Stack<R> to) const {
+                  Stack<R> to, RoughOutputs* rough) const {
     constexpr Index kWidest = 64, kOverlap = kAcross.kColumns - Across::kOutputs;
     alignas(64) R patch[kPatch];
+    alignas(64) Magnitude peaks[kMostPixels + 2 * kMaxLanes];
     const Index pitch = std::min(kWidest, round_up(channels.count, kLanes<R>));
     const Index longest = (kPatch / (kDown.kColumns * pitch) - kOverlap) / Across::kOutputs;
     this->each_stretch(block, longest, [&](auto s) {
       const Index count = s.count * Across::kOutputs + kOverlap, line = count * pitch;
+      const Index pixels = kDown.kColumns * count;
+      if (rough) std::fill_n(peaks, pixels + 2 * kMaxLanes, 0);
       for (Index first = 0; first < channels.count; first += kWidest) {
         const Channels some{channels.first + first, std::min(kWidest, channels.count - first)};
         for (Index i = 0; i < kDown.kColumns; ++i) {
@@ -206,6 +270,7 @@ class Winograd final : public Method<R> {
                         left + s.column * Across::kOutputs, 1, count};
           image.read(run, some, patch + i * line, pitch);
         }
+        if (rough) raise_peaks(patch, pixels, pitch, some.count, peaks);
         for (Index tile = 0; tile < s.count; ++tile) {
           Grid<R> points = points_of(to, s.first + tile);
           points.data += first;
@@ -213,6 +278,7 @@ class Winograd final : public Method<R> {
                                        points, some.count);
         }
       }
+      if (rough) mark(s, peaks, count, rough + s.first);
     });
   }
 };

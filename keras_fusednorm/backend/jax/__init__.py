@@ -1,12 +1,16 @@
 """JAX: kernels through XLA's foreign function interface, gradients by a linear primitive."""
 
 import contextlib
+import functools
+import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import keras
+import numpy as np
 
+from keras_fusednorm._private import private
 from keras_fusednorm.backend import cpus, library
 from keras_fusednorm.backend.base import (
     Backend,
@@ -26,9 +30,14 @@ from keras_fusednorm.backend.notes import Notes, NotesInGraph, OnShown
 _TARGET = "fusednorm"
 # These read the trace itself. Any other export finds plain ops when the trace is lowered.
 _EXPORTERS = ("jax.experimental.jax2tf", "keras.src.export", "jax2onnx")
+# Newer releases of JAX have moved it.
+_trace_state = private("jax.extend.core", "get_opaque_trace_state", "A chain") or private(
+    "jax.core", "get_opaque_trace_state", "A chain"
+)
 
 
 class Jax(Backend):
+    why_only_stock = None
     has_xla = True
     masked_step_gives_state = leaky_relu_is_open_at_zero = True
 
@@ -45,13 +54,17 @@ class Jax(Backend):
         default = jax.config.jax_default_device
         platform = getattr(default, "platform", default) or jax.default_backend()
         distribution, mesh = keras.distribution.distribution(), jax.sharding.get_abstract_mesh()
-        exporting = once_for_a_call("exporting", _is_exporting)
+        has_free_size = x is not None and not all(isinstance(size, int) for size in x.shape)
+        exporting = has_free_size or once_for_a_call("exporting", _is_exporting)
         return Site(
             on_gpu=platform != "cpu",
             plain=exporting or bool(mesh.manual_axes or mesh.explicit_axes),
             sharded=mesh.size > 1
             or bool(distribution and distribution.device_mesh.devices.size > 1),
         )
+
+    def max_pool_of_nan(self, size: Sequence[int], strides: Sequence[int], dtype: str) -> float:
+        return _max_pool_of_nan(tuple(size), tuple(strides), dtype)
 
     def why_no_gradients(self) -> str | None:
         return None
@@ -65,7 +78,7 @@ class Jax(Backend):
     def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
         # Under `jit` even an op on constants is traced. Under `grad` alone it is computed.
         is_staged = isinstance(jax.lax.sin(0.0), jax.core.Tracer)
-        return NotesInGraph() if is_staged and wanted is not False else Notes()
+        return _Notes() if is_staged and _trace_state and wanted is not False else Notes()
 
     def run_pass(self, work: Pass, inputs: Tensors, is_asked_for: bool) -> Tensors:
         return lowering.run(work, inputs, (library.instruction_set(), self.threads()))
@@ -79,7 +92,7 @@ class Jax(Backend):
         return dict(zip(outputs, call(*inputs.values(), signature=signature)))
 
     def threads(self) -> int:
-        return cpus.available()
+        return min(_xla_threads(), cpus.available())
 
     def compiled(self, key: Hashable, function: Function, inputs: Tensors) -> Tensors | None:
         if key not in self._compiled:
@@ -116,6 +129,34 @@ class Jax(Backend):
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()
+
+
+class _Notes(NotesInGraph):
+    """A note holds only in the trace that made it: a tensor must not leave `cond` or `remat`."""
+
+    def attach(self, tensor: Tensor, note: Any, sources: Sequence[Tensor]) -> None:
+        super().attach(tensor, (_trace_state(None), note), sources)
+
+    def read(self, tensor: Tensor) -> Any:
+        found = super().read(tensor)
+        return found[1] if found and found[0] == _trace_state(None) else None
+
+
+def _xla_threads() -> int:
+    """XLA takes its limit from the environment alone."""
+    if "--xla_cpu_multi_thread_eigen=false" in os.environ.get("XLA_FLAGS", "").lower():
+        return 1
+    limit = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
+    return max(int(limit), 1) if limit.isdigit() else cpus.available()
+
+
+@functools.cache
+def _max_pool_of_nan(size: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> float:
+    """XLA has several kernels for it, which differ in this. So it is asked."""
+    images = np.full((2, *(4 * n for n in size), 16), np.nan, dtype)
+    with jax.ensure_compile_time_eval():
+        pooled = keras.ops.max_pool(images, size, strides, data_format="channels_last")
+        return float(np.asarray(pooled).flat[0])
 
 
 def _is_exporting() -> bool:

@@ -138,9 +138,14 @@ def _compiled(call: _Call) -> Callable[..., Any]:
     return jax.jit(functools.partial(_pass.bind, call=call))
 
 
+def _run_now(*operands: Tensor, call: _Call) -> Any:
+    with jax.disable_jit(False):  # The primitive can run only by being lowered.
+        return _compiled(call)(*operands)
+
+
 _pass = jax.extend.core.Primitive("fusednorm_pass")
 _pass.multiple_results = True
-_pass.def_impl(lambda *operands, call: _compiled(call)(*operands))
+_pass.def_impl(_run_now)
 _pass.def_abstract_eval(
     lambda *_, call: [jax.core.ShapedArray(s.shape, s.dtype) for s in call.shapes]
 )

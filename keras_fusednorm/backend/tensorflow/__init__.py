@@ -35,6 +35,7 @@ _context = private("tensorflow.python.eager.context", "context", "A native kerne
 
 
 class TensorFlow(Backend):
+    why_only_stock = None
     has_xla = jit_excludes_kernels = shows_ops_afterwards = True
     vendor_kernels = ("batch_norm",)
     vendor = vendor
@@ -52,6 +53,9 @@ class TensorFlow(Backend):
 
     def site(self, x: Tensor | None = None) -> Site:
         return tracing.site(x)
+
+    def max_pool_of_nan(self, size: Sequence[int], strides: Sequence[int], dtype: str) -> float:
+        return float(tf.as_dtype(dtype).min)
 
     def why_no_gradients(self) -> str | None:
         return tracing.MISSING

@@ -18,9 +18,13 @@ _DEFAULT_DEVICE = private("keras.src.backend.torch", "core.DEFAULT_DEVICE", "A p
 )
 _has_global_hook = private("torch.nn.modules.module", "_has_any_global_hook", "A chain")
 _is_exporting = getattr(torch.compiler, "is_exporting", lambda: False)  # New in PyTorch 2.7.
+_KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
+# The first releases of Keras that pad these on PyTorch as they do on the other back ends.
+_PADS_ALIKE_SINCE = {"transposed": (3, 15), "average": (3, 16)}
 
 
 class Torch(Backend):
+    why_only_stock = None
     vendor_kernels = ("batch_norm", "group_norm", "layer_norm", "rms_norm", "lstm", "gru", "rnn")
     vendor = vendor
     keeps_every_input = True
@@ -31,6 +35,9 @@ class Torch(Backend):
         x = notes.plain(x)
         exporting = _is_exporting() or torch.jit.is_tracing()
         return Site(on_gpu=not x.is_cpu, plain=exporting or not plain.are_plain(x))
+
+    def pads_same_differently(self, op: str) -> bool:
+        return _PADS_ALIKE_SINCE[op] > _KERAS
 
     def unrolls_loops(self) -> bool:
         return bool(torch.jit.is_tracing())

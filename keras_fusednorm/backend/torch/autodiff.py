@@ -17,7 +17,8 @@ def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
     if not (torch.is_grad_enabled() and any(moving)):
         with torch.no_grad():
             return rule.forward(inputs, False)
-    return dict(zip(rule.returns, _Fused.apply(rule, tuple(inputs), *inputs.values())))
+    kept = (snapshot(t) if name in rule.overwritten else t for name, t in inputs.items())
+    return dict(zip(rule.returns, _Fused.apply(rule, tuple(inputs), *kept)))
 
 
 def differentiable_later(rule: Rule, inputs: Tensors) -> Tensor:
@@ -32,11 +33,7 @@ class _Fused(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rule: Rule, names: Names, *tensors: Tensor) -> tuple[Tensor, ...]:
         results = rule.forward(dict(zip(names, tensors)), True)
-        kept = {
-            name: t.clone() if name in rule.overwritten and not t.requires_grad else t
-            for name, t in zip(names, tensors)
-            if name not in rule.released
-        }
+        kept = {name: t for name, t in zip(names, tensors) if name not in rule.released}
         kept |= {name: results[name] for name in rule.saves}
         ctx.rule, ctx.names, ctx.kept = rule, names, tuple(kept)
         ctx.save_for_backward(*kept.values())

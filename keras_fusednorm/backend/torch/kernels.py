@@ -3,6 +3,7 @@
 import ctypes
 import itertools
 import struct
+import sys
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -19,7 +20,8 @@ _address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 def threads() -> int:
-    return min(torch.get_num_threads(), cpus.available())
+    # OpenMP may have pinned the calling thread to one core, and its other threads to the others.
+    return min(torch.get_num_threads(), cpus.quota() if _SHARES_THREADS else cpus.available())
 
 
 def call(
@@ -96,11 +98,16 @@ def _specs(flat: Sequence[int]) -> list[Spec]:
     return [Spec(list(itertools.islice(numbers, next(numbers))), _DTYPES[code]) for code in numbers]
 
 
-def _share_openmp_threads() -> None:
-    parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if parallel and torch.backends.openmp.is_available():
-        library.get().functions.fusednorm_use_openmp(parallel)
+def _share_openmp_threads() -> bool:
+    """Whether the kernels now run on PyTorch's threads."""
+    if library.WHY_MISSING or not torch.backends.openmp.is_available():
+        return False
+    # Windows finds a function only in the library that defines it.
+    is_windows = sys.platform == "win32"
+    runtime = ctypes.CDLL("libiomp5md.dll" if is_windows else torch._C.__file__)
+    ways_in = [getattr(runtime, name, None) for name in ("GOMP_parallel", "__kmpc_fork_call")]
+    library.get().functions.fusednorm_use_openmp(*ways_in)
+    return any(ways_in)
 
 
-if not library.WHY_MISSING:
-    _share_openmp_threads()
+_SHARES_THREADS = _share_openmp_threads()

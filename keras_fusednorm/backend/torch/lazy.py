@@ -1,4 +1,4 @@
-"""Tensors that have a true place in autograd's graph, but no memory until something reads them."""
+"""Tensors that have a true place in autograd's graph, but no value until something reads them."""
 
 import dataclasses
 import weakref
@@ -21,6 +21,11 @@ _METADATA = {
 _AUTOGRAD = {
     _T.grad.__get__, _T.grad_fn.__get__, _T.retains_grad.__get__, _T.retain_grad, _T.register_hook,
     _T.backward, torch.autograd.grad, torch.autograd.backward,
+}  # fmt: skip
+# Native code asks one of these before it reads a tensor's memory by itself, as DLPack does.
+_LAYOUT = {
+    "stride", "sym_stride", "is_contiguous", "sym_is_contiguous", "is_strides_like_format",
+    "is_non_overlapping_and_dense",
 }  # fmt: skip
 
 
@@ -61,16 +66,20 @@ class Lazy(torch.Tensor):
     # Is offered each function that is called on it, and may answer without reading it.
     listener: Callable[[Any, Sequence[Any], dict[str, Any]], Tensor | None] | None = None
     _plain: Tensor = None
+    _memory: Tensor = None  # Its own, which stays unwritten unless native code comes to read it.
 
     @staticmethod
-    def __new__(cls: Any, cell: Cell, like: Tensor) -> Any:
-        lazy = torch.Tensor._make_wrapper_subclass(
-            cls, like.shape, dtype=like.dtype, device=like.device
-        )
+    def __new__(cls: Any, cell: Cell, like: Tensor, is_handed_out: bool = True) -> Any:
+        if is_handed_out:
+            memory = torch.empty(like.shape, dtype=like.dtype, device=like.device)
+            lazy = _T._make_subclass(cls, memory, False, dispatch_sizes_strides_policy="strides")
+            lazy._memory = memory.data
+        else:
+            lazy = _T._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
         lazy.cell, lazy.watch = cell, Watch(weakref.ref(lazy))
         return lazy
 
-    def __init__(self, cell: Cell, like: Tensor) -> None:
+    def __init__(self, cell: Cell, like: Tensor, is_handed_out: bool = True) -> None:
         pass
 
     def plain(self) -> Tensor:
@@ -108,8 +117,19 @@ class Lazy(torch.Tensor):
         cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """For callers below Python, such as TorchScript."""
+        if function.overloadpacket.__name__ in _LAYOUT:
+            args[0]._move_into_memory()
         args, kwargs = _pytree.tree_map_only(Lazy, lambda x: x.cell.value(), (args, kwargs or {}))
         return function(*args, **kwargs)
+
+    def _move_into_memory(self) -> None:
+        """From now on its value lies where native code looks for it, and may be changed there."""
+        value = self.cell.value()
+        if self._memory is not None:
+            memory, self._memory = self._memory.copy_(value.detach()), None
+            value.data = memory
+            if self._plain is not None:
+                self._plain.data = memory
 
     def _current(self) -> Tensor:
         return self if self._plain is None else self._plain
@@ -126,7 +146,9 @@ class _Same(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, lazy: Lazy, stays_lazy: bool) -> Tensor:
         ctx.set_materialize_grads(False)
-        return Lazy(lazy.cell, lazy) if stays_lazy else lazy.cell.value().detach()
+        if stays_lazy:
+            return Lazy(lazy.cell, lazy, is_handed_out=False)
+        return lazy.cell.value().detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
@@ -135,6 +157,8 @@ class _Same(torch.autograd.Function):
 
 def snapshot(tensor: Tensor) -> Tensor:
     """The same value, whatever is done to the original. A large one is copied only if need be."""
+    if torch.compiler.is_compiling():
+        return tensor.clone()
     is_shareable = tensor.dim() > 1 and tensor.is_cpu and not tensor.is_shared()
     # NumPy may hold the address of memory that cannot be resized.
     if is_shareable and tensor.untyped_storage().resizable() and hasattr(tensor, "const_data_ptr"):

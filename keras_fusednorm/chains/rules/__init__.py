@@ -54,7 +54,7 @@ def of(operation: Any) -> Rule | None:
 
 def might_cover(layer: keras.Layer) -> Rule | None:
     """A rule may depend on what a layer learns as it is built."""
-    return next((rule for rule in _for_class_of(layer) if rule.layers), None)
+    return next((rule for rule in _for_class_of(layer) if rule.known.classes), None)
 
 
 def _for_class_of(layer: keras.Layer) -> list[Rule]:
@@ -64,4 +64,4 @@ def _for_class_of(layer: keras.Layer) -> list[Rule]:
 
 @functools.lru_cache(maxsize=1024)
 def _for_class(kind: type) -> list[Rule]:
-    return [rule for rule in _RULES if not rule.layers or issubclass(kind, rule.layers)]
+    return [r for r in _RULES if not r.known.classes or issubclass(kind, r.known.classes)]

@@ -8,6 +8,7 @@ import keras
 from keras import layers
 
 from keras_fusednorm.backend.notes import Shown
+from keras_fusednorm.chains.known import Known
 from keras_fusednorm.chains.pending import Pending
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
@@ -19,7 +20,7 @@ _FUNCTIONS: dict[str, Callable[[Any], Activation | None]] = {
     "Relu": lambda op: Activation("relu", math.inf),
     "Relu6": lambda op: Activation("relu", 6.0),
     "ReLU": lambda op: activations.rectifier(op.negative_slope, op.max_value, op.threshold),
-    "LeakyRelu": lambda op: Activation("leaky_relu", float(op.negative_slope)),
+    "LeakyRelu": lambda op: activations.leaky(op.negative_slope),
     "Silu": lambda op: Activation("silu", 1.0),
     "HardSilu": lambda op: Activation("hard_silu"),
     "Gelu": lambda op: Activation("gelu", float(op.approximate)),
@@ -27,7 +28,11 @@ _FUNCTIONS: dict[str, Callable[[Any], Activation | None]] = {
 
 
 class Activations(Rule):
-    layers = (layers.Activation, layers.ReLU, layers.LeakyReLU, layers.PReLU, layers.ELU)
+    known = Known(
+        (layers.Activation, layers.ReLU, layers.LeakyReLU, layers.PReLU, layers.ELU),
+        # `as_kernel` tells which of their values a kernel computes.
+        options=("activation", "max_value", "negative_slope", "threshold", "alpha", "shared_axes"),
+    )
     functions = tuple(_FUNCTIONS)
 
     def apply(self, call: Call) -> Result:

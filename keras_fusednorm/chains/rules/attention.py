@@ -5,17 +5,29 @@ from keras import layers, ops
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.chains import binding, report
+from keras_fusednorm.chains.known import Known, one_of
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
+from keras_fusednorm.chains.rules.dropout import Dropout
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.attention import attend, misfit
 from keras_fusednorm.ops.attention.op import Attention
 
 _KNOWN_OPTIONS = {"key", "value", "attention_mask", "return_attention_scores", "use_causal_mask"}
+_SOFTMAX = Known((layers.Softmax,), settings={"axis": one_of(-1, (-1,), (3,), [-1], [3])})
 
 
 class MultiHeadAttention(Rule):
-    layers = (layers.MultiHeadAttention, layers.GroupQueryAttention)
+    known = Known(
+        (layers.MultiHeadAttention, layers.GroupQueryAttention),
+        internals.ATTENTION_METHODS,
+        options=(
+            "num_heads", "key_dim", "value_dim", "head_dim", "num_query_heads",
+            "num_key_value_heads", "dropout", "use_bias", "use_gate", "output_shape",
+            "attention_axes", "sliding_window", "flash_attention",
+        ),
+        is_partial=True,
+    )  # fmt: skip
     method = internals.ATTEND
     is_derived = False
 
@@ -25,11 +37,17 @@ class MultiHeadAttention(Rule):
     def why_stock(self, layer: keras.Layer) -> str | None:
         if not layer.built:
             return "it is not built yet"
+        if why := self.known.why_not(layer):
+            return why
         inside = internals.attention_of(layer)
         if inside is None:
             return "its attention is not the one that this package knows"
-        if any(map(internals.is_watched, (inside.softmax, inside.dropout))):
+        if any(map(internals.is_more_than_its_call, (inside.softmax, inside.dropout))):
             return "its scores are looked at"
+        if tuple(getattr(layer, "attention_axes", (1,))) != (1,):
+            return "it attends over other axes than a sequence's"
+        if why := _SOFTMAX.why_not(inside.softmax) or Dropout.known.why_not(inside.dropout):
+            return f"in its softmax or its dropout, {why}"
         # With dropout the stock method returns the scores, though nobody has asked for them.
         knows_caller = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
         if inside.has_dropout and not knows_caller:
@@ -47,7 +65,7 @@ class MultiHeadAttention(Rule):
         if why := call.why_framework_wins(engine):
             return Declined(why)
         tensors = {"query": call.x.tensor(), "key": options["key"], "value": options["value"]}
-        if len(call.x.shape) != 4 or tuple(getattr(layer, "attention_axes", (1,))) != (1,):
+        if len(call.x.shape) != 4:
             return Declined("it attends over other axes than a sequence's")
         if set(options) - _KNOWN_OPTIONS:
             return Declined("it is given more arguments")

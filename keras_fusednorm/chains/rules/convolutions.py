@@ -1,13 +1,15 @@
 """A convolution applies what is pending as it reads, and waits for what follows it."""
 
+import dataclasses
 import functools
 from typing import Any
 
 import keras
 from keras import layers, ops
 
-from keras_fusednorm.backend import Tensor, Tensors
+from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.chains import report
+from keras_fusednorm.chains.known import DATA_FORMAT, Known, is_activation, one_of
 from keras_fusednorm.chains.pending import Pending
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
@@ -19,10 +21,26 @@ from keras_fusednorm.ops.depthwise.op import Depthwise
 
 _ORDINARY = (layers.Conv1D, layers.Conv2D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose)
+_CONVOLUTION = Known(
+    (),
+    methods=("call", "convolution_op", "kernel"),
+    settings={
+        "padding": one_of("valid", "same", "causal"),
+        "data_format": DATA_FORMAT,
+        "activation": is_activation,
+        "output_padding": one_of(None),
+        "lora_enabled": one_of(False),
+    },
+    options=(
+        "filters", "kernel_size", "strides", "dilation_rate", "groups", "depth_multiplier",
+        "lora_rank", "lora_alpha",
+    ),
+    weights={"use_bias": "bias"},
+)  # fmt: skip
 
 
 class DepthwiseConvolution(Rule):
-    layers = (*DEPTHWISE, *SEPARABLE, *_ORDINARY)
+    known = dataclasses.replace(_CONVOLUTION, classes=(*DEPTHWISE, *SEPARABLE, *_ORDINARY))
     is_derived = False
 
     def covers(self, layer: keras.Layer) -> bool:
@@ -54,19 +72,20 @@ class DepthwiseConvolution(Rule):
         convolution = convolution.reading(call.x)
         if is_separable:
             return _pointwise_half(call, convolution)
-        return convolution.followed_by(layer.activation)
+        return convolution.followed_by(call)
 
 
 class DenseConvolution(Rule):
-    layers = (*_ORDINARY, *_TRANSPOSED)
+    known = dataclasses.replace(_CONVOLUTION, classes=(*_ORDINARY, *_TRANSPOSED))
     is_derived = False
 
     def op_of(self, layer: keras.Layer) -> str:
         return "convolution"
 
     def why_stock(self, layer: keras.Layer) -> str | None:
-        if getattr(layer, "output_padding", None) is not None:
-            return "no kernel computes `output_padding`"
+        is_padded = isinstance(layer, _TRANSPOSED) and layer.padding == "same"
+        if is_padded and backend.pads_same_differently("transposed"):
+            return "this release of Keras pads it in a way of its own"
         return super().why_stock(layer)
 
     def apply(self, call: Call) -> Result:
@@ -80,8 +99,7 @@ class DenseConvolution(Rule):
             Conv,
             groups=1 if is_transposed else layer.groups,
             transposed=is_transposed,
-            # Winograd's tiles would let later inputs round the earlier outputs differently.
-            winograd=call.choices.winograd and layer.padding != "causal",
+            winograd=call.choices.winograd,
             is_trainable=layer.trainable,
         )
         convolution = WindowedCall(
@@ -98,7 +116,7 @@ class DenseConvolution(Rule):
             return Declined("its output is empty")
         if why := convolution.why_slower(call):
             return _as_product(call) if _is_on_one_pixel(call) else Declined(why)
-        return convolution.reading(call.x).followed_by(layer.activation)
+        return convolution.reading(call.x).followed_by(call)
 
 
 def _why_unfit(call: Call) -> str | None:
@@ -150,13 +168,13 @@ def _pointwise_half(call: Call, depthwise: WindowedCall) -> Result:
         takes_residual=True,
     )
     if not pointwise.why_slower(call):
-        return pointwise.followed_by(layer.activation)
+        return pointwise.followed_by(call)
     kernel = arguments.as_tensor(layer.pointwise_kernel, layer.compute_dtype)
     y = ops.conv(x, kernel, data_format=layer.data_format)
     if layer.use_bias:
         trailing = ones if layer.data_format == "channels_first" else ()
         y = y + ops.reshape(arguments.as_tensor(layer.bias, layer.compute_dtype), (-1, *trailing))
-    return layer.activation(y)
+    return call.activated(y)
 
 
 def _is_on_one_pixel(call: Call) -> bool:
@@ -172,4 +190,4 @@ def _as_product(call: Call) -> Tensor:
     kernel = ops.reshape(arguments.as_tensor(layer.kernel, x.dtype), (-1, layer.filters))
     y = ops.reshape(x.tensor(), (-1, kernel.shape[0])) @ kernel
     y = y + arguments.as_tensor(layer.bias, x.dtype) if layer.use_bias else y
-    return layer.activation(ops.reshape(y, (-1, *x.shape[1:-1], layer.filters)))
+    return call.activated(ops.reshape(y, (-1, *x.shape[1:-1], layer.filters)))

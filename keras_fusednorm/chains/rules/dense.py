@@ -9,6 +9,7 @@ import keras
 from keras import layers, ops
 
 from keras_fusednorm.backend import Tensor
+from keras_fusednorm.chains.known import Known, is_activation
 from keras_fusednorm.chains.pending import Pending, Shape
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
@@ -19,9 +20,16 @@ from keras_fusednorm.ops.conv import op
 
 
 class Dense(Rule):
-    layers = (layers.Dense, layers.EinsumDense)
+    known = Known(
+        (layers.Dense, layers.EinsumDense),
+        settings={"activation": is_activation},
+        # The layer's `kernel` has LoRA's adapters in it.
+        options=(
+            "units", "use_bias", "equation", "output_shape", "bias_axes", "lora_rank", "lora_alpha",
+            "gptq_unpacked_column_size",
+        ),
+    )  # fmt: skip
     is_derived = False
-    takes_lora = True  # The layer's `kernel` has the adapters in it.
 
     def op_of(self, layer: keras.Layer) -> str:
         return "dense"
@@ -61,14 +69,14 @@ class Dense(Rule):
             kernel = ops.transpose(kernel, product.order)
         if len(sizes) == 2:
             whole = _product_call(call, engine, call.x.unfinished, kernel)
-            return whole.reading(call.x).followed_by(layer.activation)
+            return whole.reading(call.x).followed_by(call)
         x = call.x.tensor()
         leading = ops.shape(x)[: len(rows)]
         x = x if len(inner) == 1 else ops.reshape(x, (*leading, shape[0]))
         flat = _product_call(call, engine, Pending(x), ops.reshape(kernel, shape))
         if len(outer) == 1:
-            return flat.followed_by(layer.activation)
-        return layer.activation(ops.reshape(flat.finish(), (*leading, *outer)))
+            return flat.followed_by(call)
+        return call.activated(ops.reshape(flat.finish(), (*leading, *outer)))
 
 
 @dataclasses.dataclass

@@ -3,6 +3,7 @@
 from keras import layers, ops
 
 from keras_fusednorm.backend import backend
+from keras_fusednorm.chains.known import Known, is_number, one_of
 from keras_fusednorm.chains.pending import Pending
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
@@ -12,16 +13,15 @@ _ROW_NORMS = (layers.LayerNormalization, layers.RMSNormalization)
 
 
 class Dropout(Rule):
-    layers = (layers.Dropout,)
+    known = Known((layers.Dropout,), settings={"rate": is_number, "noise_shape": one_of(None)})
 
     def apply(self, call: Call) -> Result:
         layer = call.operation
-        is_usual = type(layer).call is layers.Dropout.call and layer.noise_shape is None
-        if not is_usual or call.x.has_mask or not call.is_in_own_dtype():
+        if call.x.has_mask or not call.is_in_own_dtype():
             return Declined()
         if not call.training or layer.rate == 0:
             return call.x.tensor()
-        if layer.rate == 1 or not call.surroundings.may_wait_for(_ROW_NORMS):
+        if layer.rate == 1 or not call.may_wait_for(_ROW_NORMS):
             return Declined()
         engine, x = call.engine("layer_norm"), call.x.tensor()
         if engine is None or call.why_framework_wins(engine) or not backend.is_contiguous(x):

@@ -3,6 +3,7 @@
 from keras import layers, ops
 
 from keras_fusednorm.chains import report
+from keras_fusednorm.chains.known import DATA_FORMAT, Known
 from keras_fusednorm.chains.pending import Value
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
@@ -12,7 +13,11 @@ from keras_fusednorm.ops import gate
 class Squeeze(Rule):
     """It hands its input on to the other readers, so that backward adds their gradients at once."""
 
-    layers = (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D)
+    known = Known(
+        (layers.GlobalAveragePooling1D, layers.GlobalAveragePooling2D),
+        settings={"data_format": DATA_FORMAT},
+        options=("keepdims",),
+    )
 
     def apply(self, call: Call) -> Result:
         layer, shape = call.operation, call.x.shape
@@ -29,7 +34,7 @@ class Squeeze(Rule):
 
 
 class Excite(Rule):
-    layers = (layers.Multiply,)
+    known = Known((layers.Multiply,), methods=("call", "_merge_function"))
     functions = ("Multiply",)
 
     def apply(self, call: Call) -> Result:

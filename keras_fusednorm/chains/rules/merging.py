@@ -3,13 +3,14 @@
 from keras import layers
 
 from keras_fusednorm.chains import report
+from keras_fusednorm.chains.known import Known
 from keras_fusednorm.chains.pending import Pending, Value
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
 
 
 class Add(Rule):
-    layers = (layers.Add,)
+    known = Known((layers.Add,), methods=("call", "_merge_function"))
     functions = ("Add",)
 
     def apply(self, call: Call) -> Result:

@@ -7,6 +7,7 @@ from keras import layers
 
 from keras_fusednorm.backend import Tensors, backend
 from keras_fusednorm.chains import binding, report
+from keras_fusednorm.chains.known import Known, is_number, one_of
 from keras_fusednorm.chains.norm_call import NormCall
 from keras_fusednorm.chains.pending import Pending, Value
 from keras_fusednorm.chains.report import Part
@@ -18,21 +19,24 @@ from keras_fusednorm.ops import activations, arguments
 from keras_fusednorm.ops.activations import LINEAR
 from keras_fusednorm.ops.norm.op import Norm
 
+_AFFINE = {"center": "beta", "scale": "gamma"}
+_FUSED_OPTIONS = ("activation", "broadcast_residual", "lock_gamma_beta", "swish_scale")
+
 
 class BatchNorm(Rule):
-    layers = (layers.BatchNormalization,)
+    known = Known(
+        (layers.BatchNormalization,),
+        methods=("call", "_moments"),
+        settings={"epsilon": is_number, "momentum": is_number, "renorm": one_of(False)},
+        options=("axis", "synchronized", "renorm_clipping", "renorm_momentum", *_FUSED_OPTIONS),
+        weights=_AFFINE,
+    )
 
     def op_of(self, layer: keras.Layer) -> str:
         return "batch_norm"
 
-    def why_stock(self, layer: keras.Layer) -> str | None:
-        return super().why_stock(layer) or (
-            "renorm runs the stock code" if getattr(layer, "renorm", False) else None
-        )
-
     def apply(self, call: Call) -> Result:
         layer = call.operation
-        call.surroundings.finish_earlier(layer)
         measures = bool(call.training and layer.trainable)
         engine = call.engine(
             "batch_norm", trains=measures and call.training is True, splits=not measures
@@ -55,7 +59,13 @@ class BatchNorm(Rule):
 
 
 class GroupNorm(Rule):
-    layers = (layers.GroupNormalization,)
+    known = Known(
+        (layers.GroupNormalization,),
+        methods=("call", "_reshape_into_groups", "_apply_normalization"),
+        settings={"epsilon": is_number},
+        options=("axis", "groups", *_FUSED_OPTIONS),
+        weights=_AFFINE,
+    )
 
     def op_of(self, layer: keras.Layer) -> str:
         return "group_norm"

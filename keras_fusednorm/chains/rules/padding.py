@@ -2,13 +2,18 @@
 
 from keras import layers
 
+from keras_fusednorm.chains.known import DATA_FORMAT, Known
 from keras_fusednorm.chains.pending import Pending
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
 
 
 class ZeroPadding(Rule):
-    layers = (layers.ZeroPadding1D, layers.ZeroPadding2D)
+    known = Known(
+        (layers.ZeroPadding1D, layers.ZeroPadding2D),
+        settings={"data_format": DATA_FORMAT},
+        options=("padding",),
+    )
 
     def apply(self, call: Call) -> Result:
         layer, none = call.operation, (0, 0)

@@ -5,20 +5,37 @@ import functools
 import keras
 from keras import layers
 
+from keras_fusednorm.backend import backend
+from keras_fusednorm.chains.known import DATA_FORMAT, Known, one_of
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
 from keras_fusednorm.chains.windowed import Geometry, WindowedCall
 from keras_fusednorm.ops.pool.op import LARGEST_SIDE, Pool
 
-_MAX = (layers.MaxPooling1D, layers.MaxPooling2D)
-
 
 class Pooling(Rule):
-    layers = (*_MAX, layers.AveragePooling1D, layers.AveragePooling2D)
+    known = Known(
+        (
+            layers.MaxPooling1D, layers.MaxPooling2D,
+            layers.AveragePooling1D, layers.AveragePooling2D,
+        ),
+        settings={
+            "padding": one_of("valid", "same"),
+            "data_format": DATA_FORMAT,
+            "pool_mode": one_of("max", "average"),
+        },
+        options=("pool_size", "strides"),
+    )  # fmt: skip
     is_derived = False
 
     def op_of(self, layer: keras.Layer) -> str:
         return "pooling"
+
+    def why_stock(self, layer: keras.Layer) -> str | None:
+        is_padded = layer.pool_mode == "average" and layer.padding == "same"
+        if is_padded and backend.pads_same_differently("average"):
+            return "this release of Keras pads it in a way of its own"
+        return super().why_stock(layer)
 
     def apply(self, call: Call) -> Result:
         layer, shape = call.operation, call.x.shape
@@ -33,7 +50,7 @@ class Pooling(Rule):
         pooling = WindowedCall(
             Part(layer, "pooling", leads=True),
             engine,
-            functools.partial(Pool, size=(1, *size)[-2:], is_max=isinstance(layer, _MAX)),
+            functools.partial(Pool, size=(1, *size)[-2:], is_max=layer.pool_mode == "max"),
             geometry,
             {},
             call.x.unfinished,

@@ -5,6 +5,7 @@ from keras import layers, ops
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.chains import binding, report
+from keras_fusednorm.chains.known import Known, is_number, one_of
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
 from keras_fusednorm.layers import calls
@@ -12,10 +13,30 @@ from keras_fusednorm.ops.recurrent import recurrent
 from keras_fusednorm.ops.recurrent.op import Recurrence
 
 _OPS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru"}
+# `why_no_recurrent_kernel` tells which of their values a kernel computes.
+_CELL_OPTIONS = (
+    "units", "activation", "recurrent_activation", "unit_forget_bias", "dropout",
+    "recurrent_dropout", "reset_after", "implementation",
+)  # fmt: skip
+_CELL = Known(
+    (layers.LSTMCell, layers.GRUCell, layers.SimpleRNNCell),
+    methods=("call", "_compute_carry_and_output", "_compute_carry_and_output_fused"),
+    settings={"dropout": is_number, "recurrent_dropout": is_number},
+    options=_CELL_OPTIONS,
+    weights={"use_bias": "bias"},
+)
 
 
 class Recurrent(Rule):
-    layers = (layers.RNN,)
+    known = Known(
+        (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN),
+        methods=("inner_loop",),
+        settings={"use_cudnn": one_of("auto", False)},
+        options=(
+            "cell", "return_sequences", "return_state", "go_backwards", "stateful", "unroll",
+            "zero_output_for_mask", "use_bias", *_CELL_OPTIONS,
+        ),
+    )  # fmt: skip
     method = "inner_loop"
     is_derived = False
 
@@ -28,11 +49,10 @@ class Recurrent(Rule):
     def why_stock(self, layer: keras.Layer) -> str | None:
         if why := super().why_stock(layer):
             return why
-        if getattr(layer, "use_cudnn", None) is True:
-            return "it asks for cuDNN"
-        if layer.cell.activity_regularizer or internals.is_watched(layer.cell):
-            return "its cell's own outputs are looked at"
-        return calls.why_no_recurrent_kernel(layer.cell)
+        if why := _CELL.why_not(layer.cell) or calls.why_no_recurrent_kernel(layer.cell):
+            return why
+        is_looked_at = internals.is_more_than_its_call(layer.cell)
+        return "its cell's own outputs are looked at" if is_looked_at else None
 
     def apply(self, call: Call) -> Result:
         layer, cell, x = call.operation, call.operation.cell, call.x.tensor()

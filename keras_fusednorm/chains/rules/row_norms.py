@@ -1,12 +1,14 @@
 """Layer and RMS norm take in the sum before them, and the dropout on one of its terms."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import keras
 from keras import layers
 
+from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.chains import declared, report
+from keras_fusednorm.chains.known import Known, is_number, optional
 from keras_fusednorm.chains.report import Part
 from keras_fusednorm.chains.rule import Call, Declined, Result, Rule, engine_name
 from keras_fusednorm.layers import calls
@@ -16,7 +18,11 @@ from keras_fusednorm.ops.dropout import Dropped
 
 
 class RowNorm(Rule):
-    layers: ClassVar[tuple[type, ...]] = (layers.LayerNormalization, layers.RMSNormalization)
+    known = Known(
+        (layers.LayerNormalization, layers.RMSNormalization),
+        settings={"epsilon": optional(is_number)},
+        options=("axis", "center", "scale", "rms_scaling"),
+    )
 
     def op_of(self, layer: keras.Layer) -> str:
         return "layer_norm" if isinstance(layer, layers.LayerNormalization) else "rms_norm"
@@ -73,7 +79,7 @@ class RowNorm(Rule):
 class DeclaredNorm(RowNorm):
     """Any class may be declared, so this rule is asked about every layer."""
 
-    layers = ()
+    known = Known(())
 
     def op_of(self, layer: keras.Layer) -> str:
         return "rms_norm"
@@ -82,6 +88,8 @@ class DeclaredNorm(RowNorm):
         return declared.declaration_of(layer) is not None
 
     def why_stock(self, layer: keras.Layer) -> str | None:
+        if replaced := internals.methods_set_on(layer):
+            return f"its `{replaced[0]}` has been replaced"
         problem = declared.problem_of(layer)
         return problem and f"it is declared an RMS norm, but {problem}"
 

@@ -60,7 +60,8 @@ class Stage:
 @dataclasses.dataclass(frozen=True)
 class Windowed(Op):
     derived = False
-    overwritten = tuple(p + n for p in ("in_", "out_") for n in Norm.overwritten)
+    # Spectral normalization assigns to a kernel at every call, and the stock layers allow that.
+    overwritten = ("kernel", "bias", *(p + n for p in ("in_", "out_") for n in Norm.overwritten))
 
     rows: Window
     columns: Window

@@ -1,0 +1,47 @@
+#include "core/system.h"
+
+#include <initializer_list>
+
+#if defined(_WIN32)
+#include <windows.h>
+
+void fusednorm::prefer_huge_pages(void*, std::int64_t) {}
+
+void fusednorm::after_fork(void (*)()) {}
+
+void* fusednorm::find_in_tensorflow(const char* name) {
+  for (const char* library : {"_pywrap_tensorflow_common.dll", "_pywrap_tensorflow_internal.pyd"}) {
+    const HMODULE handle = GetModuleHandleA(library);
+    const FARPROC function = handle ? GetProcAddress(handle, name) : nullptr;
+    if (function) return reinterpret_cast<void*>(function);
+  }
+  return nullptr;
+}
+
+#else
+#include <dlfcn.h>
+#include <pthread.h>
+#include <sys/mman.h>
+
+void fusednorm::prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::int64_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::int64_t kPage = 1 << 21;
+  const auto address = reinterpret_cast<std::int64_t>(data);
+  const auto begin = (address + kPage - 1) / kPage * kPage, end = (address + bytes) / kPage * kPage;
+  if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
+#endif
+}
+
+void fusednorm::after_fork(void (*reset)()) { pthread_atfork(nullptr, nullptr, reset); }
+
+// Python loads TensorFlow's symbols privately, so they are asked for by library name.
+void* fusednorm::find_in_tensorflow(const char* name) {
+  for (const char* library :
+       {"libtensorflow_framework.so.2", "libtensorflow_cc.so.2",
+        "@rpath/libtensorflow_framework.2.dylib", "@rpath/libtensorflow_cc.2.dylib"}) {
+    void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+    if (void* function = handle ? dlsym(handle, name) : nullptr) return function;
+  }
+  return dlsym(RTLD_DEFAULT, name);
+}
+#endif
