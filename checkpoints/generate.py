@@ -14,7 +14,7 @@ import numpy as np
 
 import keras_fusednorm as kf
 
-FOLDER = Path(__file__).parent / "v1"
+V1, V2 = Path(__file__).parent / "v1", Path(__file__).parent / "v2"
 INPUT = np.random.RandomState(0).normal(size=(2, 3, 4)).astype("float32")
 
 
@@ -50,12 +50,15 @@ CASES: dict[str, Callable[[], keras.Layer]] = {
         2, use_bias=False, go_backwards=True, kernel_regularizer="l2"
     ),
 }
+# Format v2 differs from v1 only where an optimizer trains a packed layer.
+V2_CASES = [case for case in CASES if case.startswith("Packed")]
 
 
-def build(case: str) -> keras.Model:
-    """The case's model, with a built optimizer."""
+def build(case: str, as_stock: bool = False) -> keras.Model:
+    """The case's model, with a built optimizer. `as_stock` takes a packed layer's twin."""
+    layer = CASES[case]().stock_twin() if as_stock else CASES[case]()
     head = keras.layers.Dense(1, name="head")
-    model = keras.Sequential([keras.Input(INPUT.shape[1:]), CASES[case](), head])
+    model = keras.Sequential([keras.Input(INPUT.shape[1:]), layer, head])
     model.compile(kf.GradientNormalization("adam", threshold=0.5), "mse")
     model.optimizer.build(model.trainable_weights)
     return model
@@ -77,10 +80,18 @@ def named_weights(model: keras.Model) -> dict[str, np.ndarray]:
     return weights | {f"head/{weight.name}": weight.numpy() for weight in head.weights}
 
 
-def write(case: str) -> None:
+def golden_slots(optimizer: keras.Optimizer) -> list[np.ndarray]:
+    """A value for each of its variables. A counter or a rate keeps its own."""
+    return [
+        golden_value(f"optimizer/{index}", variable.shape) if variable.ndim else variable.numpy()
+        for index, variable in enumerate(optimizer.variables)
+    ]
+
+
+def write(case: str, folder: Path) -> None:
     import tensorflow as tf  # The tests read these cases where it is absent.
 
-    model, folder = build(case), FOLDER / case
+    model = build(case)
     values = {name: golden_value(name, w.shape) for name, w in named_weights(model).items()}
     *own, kernel, bias = values
     layer, head = model.layers
@@ -89,9 +100,8 @@ def write(case: str) -> None:
         layer.set_canonical_weights({name: values[name] for name in own})
     else:
         layer.set_weights([values[name] for name in own])
-    for index, variable in enumerate(model.optimizer.variables):
-        if variable.ndim:
-            variable.assign(golden_value(f"optimizer/{index}", variable.shape))
+    slots = golden_slots(build(case, as_stock=case in V2_CASES).optimizer)
+    model.optimizer.load_own_variables({str(index): value for index, value in enumerate(slots)})
 
     folder.mkdir(parents=True)
     tf.train.Checkpoint(model=model).write(str(folder / "checkpoint"))
@@ -102,6 +112,6 @@ def write(case: str) -> None:
 
 if __name__ == "__main__":
     for name in CASES:
-        if not (FOLDER / name).exists():
-            write(name)
+        if not (place := (V2 if name in V2_CASES else V1) / name).exists():
+            write(name, place)
             print("wrote", name)

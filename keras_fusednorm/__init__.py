@@ -32,7 +32,7 @@ from keras_fusednorm.weights.load_model import load_model
 from keras_fusednorm.weights.pytorch.export import to_state_dict
 from keras_fusednorm.weights.report import LoadReport
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __all__ = [
     "CheckpointError",

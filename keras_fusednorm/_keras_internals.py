@@ -100,12 +100,60 @@ def trained_variables(optimizer: keras.Optimizer) -> list[keras.Variable]:
     return list(optimizer._trainable_variables)
 
 
+def wrap_optimizer_build(wrapper: Callable[..., None]) -> None:
+    """Every optimizer's `build` goes through that of Keras's base class, as a rule at its start."""
+    base = next(kind for kind in reversed(keras.Optimizer.__mro__) if "build" in vars(kind))
+    build = base.build
+
+    @functools.wraps(build)
+    def wrapped(self: keras.Optimizer, variables: Any) -> None:
+        wrapper(lambda: build(self, variables), self, variables)
+
+    base.build = wrapped
+
+
+def after_each_new_variable(optimizer: keras.Optimizer, notify: Callable[[], bool]) -> None:
+    """Until `notify` returns True."""
+    tracker = optimizer._tracker
+
+    def add_to_store(*arguments: Any) -> None:
+        type(tracker).add_to_store(tracker, *arguments)
+        if notify():
+            del tracker.add_to_store
+
+    tracker.add_to_store = add_to_store
+
+
+def unbuilt_copy(optimizer: keras.Optimizer) -> keras.Optimizer:
+    """One that makes the same variables. A schedule of any kind is replaced by a stock one."""
+    kinds: dict[str, type] = {}
+
+    def configurable(original: keras.Optimizer) -> keras.Optimizer:
+        kinds[type(original).__name__] = type(original)
+        alias = object.__new__(type(original))
+        vars(alias).update(vars(original))
+        if not isinstance(original._learning_rate, keras.Variable):
+            vars(alias)["_learning_rate"] = keras.optimizers.schedules.CosineDecay(1.0, 1)
+        if hasattr(original, "inner_optimizer"):
+            vars(alias)["inner_optimizer"] = configurable(original.inner_optimizer)
+        return alias
+
+    config = configurable(optimizer).get_config()
+    with keras.saving.custom_object_scope(kinds):
+        return type(optimizer).from_config(config)
+
+
 MOVING_AVERAGES = "_model_variables_moving_average"  # An optimizer's, with `use_ema`.
 
 
 def set_untracked(target: Any, **attributes: Any) -> None:
     """Sets attributes that neither Keras, nor a checkpoint, nor PyTorch will track."""
     vars(target).update(attributes)
+
+
+def forget_calls(layer: keras.Layer) -> None:
+    """Keras takes a layer's outputs in any graph to be as many as in the first that called it."""
+    layer._inbound_nodes.clear()
 
 
 def set_reduction_axes(norm: keras.layers.BatchNormalization, rank: int) -> None:

@@ -14,23 +14,31 @@ from tests.models import all_stock
 
 
 def test_every_public_layer_has_a_golden_file():
-    assert (
-        set(PUBLIC_LAYERS)
-        <= set(generate.CASES)
-        == {path.name for path in generate.FOLDER.iterdir()}
-    )
+    written = {path.name for folder in (generate.V1, generate.V2) for path in folder.iterdir()}
+    assert set(PUBLIC_LAYERS) <= set(generate.CASES) == written
 
 
-@pytest.mark.parametrize("case", generate.CASES)
-@pytest.mark.parametrize("how", ["checkpoint", "h5", "keras", "load_weights"])
-def test_golden_files_open(case, how):
-    folder, model = generate.FOLDER / case, generate.build(case)
+def restore(model, folder):
+    if BACKEND != "tensorflow":
+        pytest.skip("only TensorFlow restores its checkpoints")
+    checkpoint = pytest.importorskip("tensorflow").train.Checkpoint(model=model)
+    return checkpoint.read(str(folder / "checkpoint"))
+
+
+FOLDERS = sorted([*generate.V1.iterdir(), *generate.V2.iterdir()])
+
+
+@pytest.mark.parametrize("folder", FOLDERS, ids=lambda path: f"{path.parent.name}-{path.name}")
+@pytest.mark.parametrize("how", ["checkpoint", "checkpoint first", "h5", "keras", "load_weights"])
+def test_golden_files_open(folder, how, tmp_path):
+    model = generate.build(folder.name)
     if how == "checkpoint":
-        if BACKEND != "tensorflow":
-            pytest.skip("only TensorFlow restores its checkpoints")
-        pytest.importorskip("tensorflow").train.Checkpoint(model=model).read(
-            str(folder / "checkpoint")
-        ).assert_consumed()
+        restore(model, folder).assert_consumed()
+    elif how == "checkpoint first":
+        model.compile(type(model.optimizer).from_config(model.optimizer.get_config()), "mse")
+        status = restore(model, folder)
+        model.optimizer.build(model.trainable_weights)
+        status.assert_consumed()
     elif how == "h5":
         model.load_weights(folder / "model.weights.h5")
     elif how == "keras":
@@ -47,12 +55,26 @@ def test_golden_files_open(case, how):
         [generate.golden_value(name, w.shape) for name, w in weights.items()],
     )
     assert_close(model(generate.INPUT), np.load(folder / "output.npy"))
-    if how != "load_weights":
-        slots = {f"optimizer/{i}": v for i, v in enumerate(model.optimizer.variables) if v.ndim}
-        assert_same(
-            list(slots.values()),
-            [generate.golden_value(name, v.shape) for name, v in slots.items()],
-        )
+    if folder.parent == generate.V2:
+        model.save_weights(again := tmp_path / "again.weights.h5")
+        (model := generate.build(folder.name, as_stock=True)).load_weights(again)
+    if how != "load_weights" or folder.parent == generate.V2:
+        assert_golden_slots(model.optimizer)
+
+
+def assert_golden_slots(optimizer):
+    assert_same(optimizer.variables, generate.golden_slots(optimizer))
+
+
+@pytest.mark.parametrize("case", generate.V2_CASES)
+@pytest.mark.parametrize("how", ["checkpoint", "h5"])
+def test_the_twin_takes_a_packed_layers_optimizer(case, how):
+    model, folder = generate.build(case, as_stock=True), generate.V2 / case
+    if how == "checkpoint":
+        restore(model, folder).assert_consumed()
+    else:
+        model.load_weights(folder / "model.weights.h5")
+    assert_golden_slots(model.optimizer)
 
 
 def assert_as_in_0_2(model, name):
@@ -101,6 +123,6 @@ def test_a_flattened_image_that_0_2_exported_comes_back_and_can_be_mended(cli, t
 @pytest.mark.parametrize("case", ["fuse", "fuse_pre_add"])
 @pytest.mark.parametrize("rewrite", [kf.unfuse, kf.fold, kf.fuse, kf.accelerate])
 def test_norms_that_absorbed_their_neighbours_can_be_rewritten(case, rewrite):
-    model = rewrite(keras.saving.load_model(generate.FOLDER / case / "model.keras"))
-    assert_close(model(generate.INPUT), np.load(generate.FOLDER / case / "output.npy"))
+    model = rewrite(keras.saving.load_model(generate.V1 / case / "model.keras"))
+    assert_close(model(generate.INPUT), np.load(generate.V1 / case / "output.npy"))
     assert all_stock(model) == (rewrite in (kf.unfuse, kf.fold))

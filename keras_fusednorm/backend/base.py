@@ -267,14 +267,26 @@ class Backend:
         """Inside it, new variables are distributed as this one is."""
         return contextlib.nullcontext()
 
-    def show_twin(self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]) -> None:
-        """Gives a packed layer its twin's tree of names in the framework's own checkpoints."""
+    def show_twin(
+        self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        """Gives a packed layer its twin's tree of names in the framework's own checkpoints.
 
-    def guard_restore(self, caller: FrameType) -> None:
-        """Checks the restore that `caller`, a function of the framework's, is in the middle of."""
+        Returns what stands for each weight there.
+        """
+        return {}
 
-    def checkpoint_beside(self, variable: keras.Variable, name: str, other: keras.Variable) -> None:
-        """Lets any such checkpoint that reaches `variable` reach `other` too."""
+    def showing_slots(
+        self, optimizer: keras.Optimizer, trained: Sequence[keras.Variable], find: Callable[[], Any]
+    ) -> contextlib.AbstractContextManager[Any]:
+        """The same for an optimizer that begins to build inside it. `find` gives its `Slots`."""
+        return contextlib.nullcontext()
+
+    def guard_restore(self) -> None:
+        """Checks the restore that the framework is in the middle of."""
+
+    def checkpoint_seed(self, buffer: keras.Variable, seed: keras.Variable) -> None:
+        """Puts a packed layer's random state into such checkpoints, unseen by a stock layer."""
 
 
 def without_gradients(results: Tensors, but: Names) -> Tensors:

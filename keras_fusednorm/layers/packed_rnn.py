@@ -199,8 +199,7 @@ class PackedRNN(HasEngine, SaveableLayer):
     def build(self, sequences_shape: Any) -> None:
         super().build(sequences_shape)
         if self.seed_generator is not None:
-            # The twin has no place for this. A checkpoint reaches it through the optimizer.
-            backend.checkpoint_beside(self.buffer, "seed", self.seed_generator.state)
+            backend.checkpoint_seed(self.buffer, self.seed_generator.state)
 
     def call(
         self,

@@ -109,6 +109,13 @@ class Layout:
                 stretches[i] = ops.zeros_like(value) if field.spare else value
         return ops.concatenate(stretches, axis=0) if stretches else buffer
 
+    def with_spares_apart(self) -> "Layout":
+        """The same stretches, but a spare one is a weight of its own, which nothing is added to."""
+        return Layout(
+            dataclasses.replace(field, name=f"spare {index}", spare=False) if field.spare else field
+            for index, field in enumerate(self.fields)
+        )
+
     def trained(self) -> np.ndarray:
         """For each element of the buffer, whether it gets a gradient."""
         flags = np.array([not field.spare for field in self.fields], bool)

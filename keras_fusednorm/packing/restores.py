@@ -1,7 +1,5 @@
 """Lets a layer object to a `tf.train.Checkpoint.restore` that would go wrong in silence."""
 
-import sys
-
 from keras_fusednorm.backend import backend
 
 
@@ -10,4 +8,4 @@ class GuardsRestores:
 
     def _checkpoint_adapter(self, path: str) -> None:
         """TensorFlow asks this of each object that it restores, before it sets any value."""
-        backend.guard_restore(sys._getframe(1))
+        backend.guard_restore()

@@ -11,6 +11,7 @@ import numpy as np
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.ops.arguments import as_tensor
+from keras_fusednorm.packing import optimizers, slots
 from keras_fusednorm.packing.layout import Field, Layout
 from keras_fusednorm.packing.naming import StockNamed
 from keras_fusednorm.packing.penalties import BufferConstraint, BufferRegularizer
@@ -261,7 +262,27 @@ class SaveableLayer(StockNamed, GuardsRestores, keras.Layer):
         children = {name: getattr(stand_in, name) for name in stand_in.attributes}
         internals.set_untracked(self, _own_part=lambda: stand_in, **children)
         self._show_weights(self, stand_in.weight_names)
-        backend.show_twin(self, twin, weights)
+        self._show_optimizers(weights, backend.show_twin(self, twin, weights))
+
+    def _show_optimizers(
+        self, weights: Mapping[str, keras.Variable], views: Mapping[str, Any]
+    ) -> None:
+        """Tells any optimizer that trains this layer what it would train in the twin."""
+        is_frozen = not any(weight.trainable for weight in weights.values())
+        trained = [
+            slots.Weight(
+                holder=self._unpacked.get(name, self.buffer),
+                shape=self._shapes[name],
+                name=None if name in self._unpacked else name,
+                view=views.get(name),
+            )
+            for name, weight in weights.items()
+            if weight.trainable or is_frozen
+        ]
+        twin_weights = slots.TwinWeights(trained)
+        for weight in trained:
+            weight.holder.twin_weights = twin_weights
+        optimizers.watch()
 
     def _show_weights(self, part: keras.Layer, names: Sequence[str]) -> None:
         """Lets `layer.gamma` or `layer.cell.kernel` be read and assigned to, as the twin's can."""

@@ -5,7 +5,6 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from types import FrameType
 from typing import Any
 
 import keras
@@ -20,6 +19,7 @@ from keras_fusednorm.backend.tensorflow import (
     autodiff,
     checkpoints,
     notes,
+    optimizers,
     restores,
     tracing,
     vendor,
@@ -232,14 +232,21 @@ class TensorFlow(Backend):
         strategy = getattr(variable.value, "_distribute_strategy", None)
         return strategy.scope() if strategy else contextlib.nullcontext()
 
-    def show_twin(self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]) -> None:
-        checkpoints.show_twin(layer, twin, weights)
+    def show_twin(
+        self, layer: Any, twin: keras.Layer, weights: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        return checkpoints.show_twin(layer, twin, weights)
 
-    def guard_restore(self, caller: FrameType) -> None:
-        restores.guard(caller)
+    def showing_slots(
+        self, optimizer: keras.Optimizer, trained: Sequence[keras.Variable], find: Callable[[], Any]
+    ) -> contextlib.AbstractContextManager[Any]:
+        return optimizers.TwinOptimizer(optimizer, trained, find).building()
 
-    def checkpoint_beside(self, variable: keras.Variable, name: str, other: keras.Variable) -> None:
-        checkpoints.track(variable, name, other)
+    def guard_restore(self) -> None:
+        restores.guard()
+
+    def checkpoint_seed(self, buffer: keras.Variable, seed: keras.Variable) -> None:
+        checkpoints.keep_seed(buffer, seed)
 
 
 def _parameter_shapes(inputs: Tensors) -> tuple[Any, ...]:

@@ -7,23 +7,29 @@ values in one call. The checks here run between those two steps.
 
 import collections
 import re
-import warnings
 from collections.abc import Iterator
-from types import FrameType
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.errors import CheckpointError, OptimizerStateWarning
+from keras_fusednorm.backend.base import callers
+from keras_fusednorm.errors import CheckpointError
 
-_LAYERS, _TRAINED = "_operations", "_trainable_variables"  # Keras's edges in the object graph.
+_LAYERS, TRAINED = "_operations", "_trainable_variables"  # Keras's edges in the object graph.
 
 
-def guard(caller: FrameType) -> None:
-    """Only the caller's own variables tell which restore is under way."""
-    position = caller.f_locals.get("checkpoint_position")
+def position_under_way() -> Any:
+    """The object of a file that TensorFlow is restoring now. Only its own frames tell which."""
+    for frame in callers():
+        if frame.f_globals.get("__name__") == "tensorflow.python.checkpoint.restore":
+            return frame.f_locals.get("checkpoint_position") or frame.f_locals.get("self")
+    return None
+
+
+def guard() -> None:
+    position = position_under_way()
     if position is None or "restore_saveables" in vars(position.checkpoint):
         return
     restore = position.checkpoint
@@ -32,44 +38,44 @@ def guard(caller: FrameType) -> None:
         del restore.restore_saveables
         graph = _Graph(restore)
         if problem := next(_shifts(graph), None):
-            _forget_pending(restore, list(restore.object_by_proto_id.values()))
-            raise CheckpointError(
+            raise refusal(
+                restore,
                 f"Nothing was restored from {restore.save_path_string}: {problem}. TensorFlow "
                 "matches layers by position, and a fused activation, a fused residual or a packed "
                 "stack takes the place of several stock layers. Use "
-                "`keras_fusednorm.load_weights(model, path)`, which matches them by their weights."
+                "`keras_fusednorm.load_weights(model, path)`, which matches them by their weights.",
             )
-        unfit = dict(_optimizers_that_do_not_fit(graph))
-        for node in unfit:
-            del graph.nodes[node].children[:]
-        if any(optimizer.built for optimizer in unfit.values()):
-            operations = _restore_again(restore, type(position))
-        else:
-            operations = restore.restore_saveables(*arguments, **options)
-        if unfit:
-            _start_afresh(restore, list(unfit.values()))
-        return operations
+        if _has_flat_slots_for_stock_layers(graph):
+            raise slots_refusal(restore)
+        return restore.restore_saveables(*arguments, **options)
 
     restore.restore_saveables = check_and_set
 
 
-class _Graph:
-    """The file's objects by number, and those of the program that the same edges lead to."""
+def slots_refusal(restore: Any) -> CheckpointError:
+    return refusal(
+        restore,
+        f"The optimizer in {restore.save_path_string} does not fit: its slots are for a packed "
+        "layer's buffer on one side, and for other variables on the other. Use "
+        "`keras_fusednorm.load_weights(model, path)`, which carries over what it can.",
+    )
+
+
+def refusal(restore: Any, message: str) -> CheckpointError:
+    """TensorFlow would set the values that wait, as soon as an attribute of their name is made."""
+    restore.expect_partial = True  # It would also list them all when the program ends.
+    for trackable in list(restore.object_by_proto_id.values()):
+        trackable._maybe_initialize_trackable()
+        for positions in trackable._deferred_dependencies.values():
+            positions[:] = [each for each in positions if each.checkpoint is not restore]
+    return CheckpointError(message)
+
+
+class File:
+    """The objects of the file that is being restored, by number."""
 
     def __init__(self, restore: Any) -> None:
-        self.nodes = restore.object_graph_proto.nodes
-        self.objects = dict(_roots(restore))
-        pending = collections.deque(self.objects)
-        while pending:
-            node = pending.popleft()
-            # An optimizer's lists may lead to other variables in the file than in the program.
-            is_optimizer = isinstance(self.objects[node], keras.Optimizer)
-            ours = tf.train.TrackableView.children(self.objects[node])
-            for edge, child in self.edges(node).items():
-                wanted = edge in ours and (not is_optimizer or edge == "inner_optimizer")
-                if wanted and child not in self.objects:
-                    self.objects[child] = ours[edge]
-                    pending.append(child)
+        self.nodes, self._shapes = restore.object_graph_proto.nodes, restore.shape_map
 
     def edges(self, node: int) -> dict[str, int]:
         return {child.local_name: child.node_id for child in self.nodes[node].children}
@@ -88,6 +94,34 @@ class _Graph:
     def former_name(self, node: int) -> str:
         """The path that a variable had when it was saved. A packed layer's weight has none."""
         return next((attribute.full_name for attribute in self.nodes[node].attributes), "")
+
+    def trained_shapes(self, optimizer: int) -> list[tuple[int, ...]]:
+        trained = self.items(optimizer, TRAINED)
+        values = (self.nodes[trained[index]].attributes[0] for index in sorted(trained))
+        return [tuple(self._shapes[value.checkpoint_key]) for value in values]
+
+    def trained_a_buffer(self, optimizer: int) -> bool:
+        trained = self.items(optimizer, TRAINED).values()
+        return any(self.former_name(node).endswith("/buffer") for node in trained)
+
+
+class _Graph(File):
+    """Adds the objects of the program that the same edges lead to."""
+
+    def __init__(self, restore: Any) -> None:
+        super().__init__(restore)
+        self.objects = dict(_roots(restore))
+        pending = collections.deque(self.objects)
+        while pending:
+            node = pending.popleft()
+            # An optimizer's lists may lead to other variables in the file than in the program.
+            is_optimizer = isinstance(self.objects[node], keras.Optimizer)
+            ours = tf.train.TrackableView.children(self.objects[node])
+            for edge, child in self.edges(node).items():
+                wanted = edge in ours and (not is_optimizer or edge == "inner_optimizer")
+                if wanted and child not in self.objects:
+                    self.objects[child] = ours[edge]
+                    pending.append(child)
 
 
 def _roots(restore: Any) -> list[tuple[int, Any]]:
@@ -146,55 +180,13 @@ def _has_automatic_name(layer: keras.Layer) -> bool:
     return re.sub(r"_\d+$", "", layer.name) == internals.snake_case(type(layer).__name__)
 
 
-def _optimizers_that_do_not_fit(graph: _Graph) -> Iterator[tuple[int, keras.Optimizer]]:
-    """Those that trained stock weights where there is now a buffer, or the other way round."""
-    in_buffers = {node for node, view in graph.objects.items() if getattr(view, "in_buffer", False)}
+def _has_flat_slots_for_stock_layers(graph: _Graph) -> bool:
+    """Format v1 saves a buffer's slots whole, and so does an optimizer such as Adafactor."""
     was_packed = any(
         isinstance(variable, keras.Variable) and not graph.former_name(node)
         for node, variable in graph.objects.items()
     )
-    for node, optimizer in graph.objects.items():
-        if not isinstance(optimizer, keras.Optimizer):
-            continue
-        trained = graph.items(node, _TRAINED).values()
-        had_buffer = any(graph.former_name(item).endswith("/buffer") for item in trained)
-        if in_buffers.intersection(trained) or (had_buffer and was_packed):
-            yield node, optimizer
-
-
-def _restore_again(restore: Any, position_class: type) -> list[Any]:
-    """A built optimizer has led the first walk to the wrong variables."""
-    roots, objects = _roots(restore), list(restore.object_by_proto_id.values())
-    _forget_pending(restore, objects)
-    for trackable in objects:
-        trackable._update_uid = -1
-    restore.object_by_proto_id.clear()
-    restore.matched_proto_ids.clear()
-    for node, root in roots:
-        position_class(restore, node).restore(root)
-    return []
-
-
-def _start_afresh(restore: Any, optimizers: list[keras.Optimizer]) -> None:
-    restore.expect_partial = True  # TensorFlow would list the slots as unused when it exits.
-    for optimizer in optimizers:
-        _forget_pending(restore, [optimizer, *tf.train.TrackableView.children(optimizer).values()])
-        fresh = type(optimizer).from_config(optimizer.get_config())
-        if optimizer.built:
-            fresh.build(internals.trained_variables(optimizer))
-        for variable, initial in zip(optimizer.variables, fresh.variables):
-            variable.assign(initial)
-    warnings.warn(
-        "The optimizer starts afresh, at step 0: `restore` cannot carry its slots between packed "
-        "and stock layers. `keras_fusednorm.load_weights` can.",
-        OptimizerStateWarning,
-        stacklevel=1,
+    return was_packed and any(
+        isinstance(optimizer, keras.Optimizer) and graph.trained_a_buffer(node)
+        for node, optimizer in graph.objects.items()
     )
-
-
-def _forget_pending(restore: Any, objects: list[Any]) -> None:
-    """TensorFlow would set these values later, as soon as an attribute of their name is made."""
-    for trackable in objects:
-        trackable._maybe_initialize_trackable()
-        for positions in trackable._deferred_dependencies.values():
-            positions[:] = [each for each in positions if each.checkpoint is not restore]

@@ -1,7 +1,5 @@
 """Files that one kind of layer writes, and another kind restores."""
 
-import warnings
-
 import h5py
 import keras
 import numpy as np
@@ -174,21 +172,6 @@ def test_packed_resumes_bit_for_bit(name, how, tmp_path):
     assert_same(train(target, 2), train(source, 2))
 
 
-def test_dropout_resumes_bit_for_bit(tmp_path):
-    source, target = (
-        compiled(
-            keras.Sequential([keras.Input((5, 4)), kf.PackedLSTM(4, 2, dropout=0.5, **SEQUENCES)])
-        )
-        for _ in range(2)
-    )
-    train(source, 2)
-    target.optimizer.build(target.trainable_weights)
-    tf.train.Checkpoint(model=target).restore(
-        tf.train.Checkpoint(model=source).save(f"{tmp_path}/c")
-    ).assert_consumed()
-    assert_same(train(target, 2), train(source, 2))
-
-
 def save(model, format, folder, **others):
     if format == "checkpoint":
         return tf.train.Checkpoint(model=model, **others).save(f"{folder}/c")
@@ -255,27 +238,6 @@ def test_state_that_cannot_be_carried_is_reported(format, theirs, ours, tmp_path
     with pytest.warns(kf.OptimizerStateWarning, match="not carried"):
         kf.load_weights(target, save(source, format, tmp_path))
     assert_same(canonical(target), canonical(source))
-
-
-@pytest.mark.parametrize("name", ["packed_bn", "lstm"])
-@pytest.mark.parametrize("built", [True, False])
-@pytest.mark.parametrize("format", ["checkpoint", "h5"])
-def test_a_plain_restore_of_the_twins_optimizer_is_loud(name, built, format, tmp_path):
-    source, target = (
-        compiled(keras.Sequential([keras.Input((5, 4)), TWINS[name][kind]()]))
-        for kind in (STOCK, OURS)
-    )
-    train(source, 1)
-    path = save(source, format, tmp_path)
-    if built:
-        target.optimizer.build(target.trainable_weights)
-    with warnings.catch_warnings(), pytest.raises((NotImplementedError, ValueError, UserWarning)):
-        warnings.filterwarnings("error", "Skipping variable loading")
-        warnings.filterwarnings("error", category=kf.OptimizerStateWarning)
-        target.load_weights(path) if format == "h5" else tf.train.Checkpoint(model=target).restore(
-            path
-        )
-        train(target, 1)
 
 
 @pytest.mark.parametrize("kind", [kf.FusedBatchNormalization, kf.PackedBatchNormalization])

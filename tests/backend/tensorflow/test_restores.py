@@ -1,6 +1,5 @@
 """TensorFlow restores by position. Where one of our layers has moved the others, it raises."""
 
-import keras
 import pytest
 import tensorflow as tf
 from keras import layers
@@ -57,21 +56,3 @@ def test_a_model_may_be_shorter_than_the_file(tmp_path):
     path = tf.train.Checkpoint(model=whole).save(tmp_path / "c")
     tf.train.Checkpoint(model=base).restore(path).expect_partial()
     assert_same(base.get_weights(), whole.get_weights()[:-2])
-
-
-@pytest.mark.parametrize("built", [False, True])
-def test_slots_that_do_not_fit_take_the_step_count_with_them(built, tmp_path):
-    stock, ours = (stack((5, 4), kind(3), layers.Dense(2)) for kind in (layers.LSTM, kf.PackedLSTM))
-    for model in (stock, ours):
-        model.compile(keras.optimizers.Adam(), "mse")
-    stock.train_on_batch(array((2, 5, 4)), array((2, 2)))
-    if built:
-        ours.train_on_batch(array((2, 5, 4)), array((2, 2)))
-    path = tf.train.Checkpoint(model=stock).save(tmp_path / "c")
-    with pytest.warns(kf.OptimizerStateWarning, match="afresh"):
-        tf.train.Checkpoint(model=ours).restore(path)
-    assert_close(ours(array((2, 5, 4))), stock(array((2, 5, 4))))
-    if not built:
-        ours.optimizer.build(ours.trainable_variables)
-    assert int(ours.optimizer.iterations) == 0
-    assert not any(slot.numpy().any() for slot in ours.optimizer.variables[2:])
