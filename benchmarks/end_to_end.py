@@ -37,7 +37,7 @@ def unet() -> Task:
 def bert() -> Task:
     page = (Path(__file__).parent.parent / "docs" / "pytorch.md").read_text()
     (example,) = re.findall(r"## BERT.*?```python\n(.*?)```", page, re.DOTALL)
-    names: dict[str, Any] = {"keras": keras, "layers": layers, "kf": kf}
+    names: dict[str, Any] = {"keras": keras, "layers": layers, "kf": kf, "np": np}
     exec(example, names)
     encoder = names["bert"]
     pooled = layers.Dropout(0.1)(layers.GlobalAveragePooling1D()(encoder.outputs[0]))

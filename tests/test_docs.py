@@ -2,10 +2,12 @@
 
 import json
 import re
+import sys
+import types
+import unittest.mock
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 import keras_fusednorm as kf
 from keras_fusednorm.cli import demo
@@ -14,7 +16,7 @@ from tests.helpers import DATA, ROOT, array, assert_close, assert_same, scramble
 from tests.models import engines_of, rows_of
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-DOWNLOADS = "hf_hub_download"
+DOWNLOADS = "pretrained"
 
 
 def examples(page):
@@ -73,11 +75,29 @@ def test_a_notebook_with_our_layers_restores_them_both_ways(path):
     assert ("assert_consumed()" in code) == bool(re.search(r"kf\.(Fused|Packed)", code))
 
 
+class Unused(types.ModuleType):
+    """timm imports torchvision for its transforms, and PyPI's needs a CUDA build of PyTorch."""
+
+    def __getattr__(self, name):
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return (
+            unittest.mock.Mock
+            if name[0].isupper() and name != "InterpolationMode"
+            else unittest.mock.Mock()
+        )
+
+
 @pytest.fixture(scope="module")
 def pretrained():
     """What the examples that download a model have made."""
     page = ROOT / "docs" / "pytorch.md"
-    pytest.importorskip("huggingface_hub")
+    pytest.importorskip("transformers").BertModel  # noqa: B018
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("", ".transforms", ".transforms.functional", ".datasets", ".ops", ".ops.misc"):
+            patch.setitem(sys.modules, f"torchvision{name}", Unused(name))
+        sys.modules["torchvision"].transforms = sys.modules["torchvision.transforms"]
+        pytest.importorskip("timm")
     try:
         return run(page, examples(page))
     except OSError:
@@ -91,9 +111,9 @@ def test_timms_classifier_gives_its_features_and_fine_tunes_under_a_new_head(pre
     assert_close(pretrained["resnet"](x), np.load(DATA / "timm_resnet18.npy"), 1e-4)
     losses = model.fit(x, np.arange(4), epochs=4, verbose=0).history["loss"]
     assert losses[-1] < losses[0] and "stock" not in engines_of(model)
-    original = pretrained["hf_hub_download"]("timm/resnet18.a1_in1k", "model.safetensors")
     state = kf.to_state_dict(model, {"": "resnet", "fc": "head"})
-    assert state.keys() == safetensors.numpy.load_file(original).keys()
+    tensors = {key: pretrained["torch"].from_numpy(value) for key, value in state.items()}
+    pretrained["timm"].create_model("resnet18", num_classes=5).load_state_dict(tensors, strict=True)
 
 
 @pytest.mark.slow

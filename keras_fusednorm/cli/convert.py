@@ -47,7 +47,8 @@ def run(arguments: argparse.Namespace) -> None:
             )
             report = _fill(model, arguments)
         if report.optimizer != "carried over" and getattr(model, "compiled", False):
-            model = unfuse(model)  # Uncompiled: fresh zeros must not pass for state.
+            _check_no_state_is_lost(arguments, report)
+            model = model if whole else unfuse(model)  # Fresh zeros must not pass for state.
         if whole and (ours := _our_parts(model)):
             raise NotImplementedError(
                 f"Stock Keras has no {', '.join(ours)}, so it could not open a .keras file of this "
@@ -76,6 +77,15 @@ def _fill(model: keras.Model, arguments: argparse.Namespace) -> LoadReport:
     )
 
 
+def _check_no_state_is_lost(arguments: argparse.Namespace, report: LoadReport) -> None:
+    with readers.open_contents(arguments.source) as contents:
+        has_slots = any(slot.shape for saved in contents.optimizers for slot in saved.variables)
+    if has_slots:
+        raise CheckpointError(
+            f"The optimizer's state is {report.optimizer}. To go without it, pass --no-optimizer."
+        )
+
+
 def _state_dict(
     model: keras.Model, report: LoadReport, arguments: argparse.Namespace
 ) -> dict[str, np.ndarray]:
@@ -102,7 +112,8 @@ def _given(arguments: argparse.Namespace) -> tuple[keras.Model, None]:
 def _open(path: str | Path, arguments: argparse.Namespace) -> tuple[keras.Model, LoadReport | None]:
     objects = models.custom_objects(arguments.imports)
     if arguments.optimizer:
-        return models.for_training(path, objects, arguments.accept)
+        needs_loss = arguments.destination.suffix == ".keras"
+        return models.for_training(path, objects, arguments.accept, needs_loss)
     return load_with_report(path, objects, arguments.accept, compiled=False)
 
 

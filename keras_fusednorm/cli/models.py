@@ -4,14 +4,13 @@ import contextlib
 import importlib
 import inspect
 import sys
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from keras_fusednorm.errors import CheckpointError, LoadWarning
+from keras_fusednorm.errors import CheckpointError
 from keras_fusednorm.weights import readers
 from keras_fusednorm.weights.load_model import load_with_report
 from keras_fusednorm.weights.report import LoadReport
@@ -22,9 +21,9 @@ def uncompiled(path: str | Path, imports: Sequence[str], accept: Sequence[str]) 
 
 
 def for_training(
-    path: str | Path, objects: dict[str, Any], accept: Sequence[str]
+    path: str | Path, objects: dict[str, Any], accept: Sequence[str], needs_loss: bool
 ) -> tuple[keras.Model, LoadReport | None]:
-    """Compiled as it was saved. A loss or a metric whose code is missing is left out."""
+    """Compiled as it was saved. Without `needs_loss`, the code of its loss may be missing."""
     with contextlib.suppress(CheckpointError):  # If it is not the loss, it fails again below.
         return load_with_report(path, objects, accept)
     model, report = load_with_report(path, objects, accept, compiled=False)
@@ -32,13 +31,12 @@ def for_training(
         optimizer = (contents.model_config.get("compile_config") or {}).get("optimizer")
     with contextlib.suppress(TypeError, ValueError):  # The optimizer may be the user's own too.
         model.compile(keras.optimizers.deserialize(optimizer, objects))
-    lost = "its loss and metrics" if model.compiled else "its optimizer, loss and metrics"
-    warnings.warn(
-        f"{path} was compiled with code of its own, so it goes without {lost}. "
-        "To keep them, pass --import MODULE.",
-        LoadWarning,
-        stacklevel=2,
-    )
+    if needs_loss or not model.compiled:
+        lost = "its loss and metrics" if model.compiled else "its optimizer, loss and metrics"
+        raise CheckpointError(
+            f"{path} was compiled with code of its own, so it would lose {lost}. To keep them, "
+            "pass --import MODULE. To write it uncompiled, pass --no-optimizer."
+        )
     return model, report
 
 

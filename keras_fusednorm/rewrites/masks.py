@@ -80,6 +80,8 @@ class Levels:
 
     def _prepared(self, level: keras.Layer) -> keras.Layer:
         """The level, but returning its states if the packed layer does."""
+        if level.return_state != self.packed.return_state:
+            internals.forget_calls(level)
         for part in (
             level,
             getattr(level, "forward_layer", level),

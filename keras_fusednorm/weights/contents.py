@@ -9,13 +9,15 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from keras_fusednorm.packing.layout import Layout
 from keras_fusednorm.weights.wiring import Call
 
 Shape = tuple[int, ...]
 Names = tuple[str, ...]  # Of a layer and of those around it, outermost first.
 # What a layer's place among its neighbours in a file stands for: their order in the model, the
-# numbers in their names, the order in which they were made, or trainable layers before frozen ones.
-Order = Literal["model", "numbers", "creation", "trainable"]
+# numbers in their names, the numbers that Keras gave them, the order in which they were made or in
+# which they ran, or trainable layers before frozen ones.
+Order = Literal["model", "numbers", "automatic", "creation", "run", "trainable"]
 _Item = TypeVar("_Item")
 _Key = TypeVar("_Key")
 # Up to Keras 2 it was clip(x / 5 + 1 / 2, 0, 1). Keras 3 divides by 6.
@@ -32,6 +34,8 @@ class Stored:
     read: Callable[[], np.ndarray]
     is_float: bool = True
     if_transposed: "Stored | None" = None  # What a transposed convolution takes in its place.
+    part_of: tuple[Layout, str] | None = None  # If its one tensor is a buffer, where it lies there.
+    is_alias: bool = False  # Whether the file has it under another name too.
 
 
 def derive(shape: Shape, convert: Callable[..., Any], *sources: Stored) -> Stored:
@@ -78,6 +82,8 @@ class SavedLayer:
     transposed: bool = False  # Whether PyTorch's module keeps its matrix as (in, out).
     guess: str = ""  # What had to be assumed to read it.
     problem: str = ""  # Why no layer can take it.
+    is_alias: bool = False  # Whether it only repeats another's weights.
+    module: str | None = None  # Its name in a PyTorch module that was given itself.
 
     def __post_init__(self) -> None:
         if (cell := self.cell()) and cell.kind == "GRU" and len(self.weights) == 3:
@@ -116,6 +122,7 @@ class SavedOptimizer:
     slots: tuple[str, ...] = ()  # Object checkpoints record its attributes,
     trained: list[Stored] | None = None  # the variables that it trained,
     scope: str = ""  # and its own variables' name scope, which by default names its class.
+    by_path: dict[str, Stored] | None = None  # A state tree has each variable's path, and no order.
 
 
 @dataclasses.dataclass

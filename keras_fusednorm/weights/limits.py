@@ -3,7 +3,7 @@
 import contextlib
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import keras
@@ -15,7 +15,8 @@ NESTING = 200  # Of groups, objects, the parts of a key, or the lists and dicts 
 LAYERS = 100_000
 ENTRIES = 1_000_000  # Tensors, groups and objects.
 ARRAY_VALUES = 2**34
-CONFIG_BYTES = 2**28
+CONFIG_BYTES = 2**26
+CONFIG_VALUES = 5_000_000
 COMPRESSION = 1100  # A little more than gzip can reach.
 # A config may describe this many more values than its file holds, as LoRA's factors are.
 _UNSAVED_VALUES = 2**26
@@ -35,6 +36,12 @@ def check_count(entries: int) -> None:
     check("too many tensors and groups", entries, ENTRIES)
 
 
+def check_state_dict(keys: Collection[str]) -> None:
+    """It is quick, so it comes before anything is made for each key."""
+    check_count(len(keys))
+    check("too many layers", len({key.rpartition(".")[0] for key in keys}), LAYERS)
+
+
 def check_tensors(shapes: Mapping[str, tuple[int, ...]], separator: str = "/") -> None:
     check_count(len(shapes))
     for key, shape in shapes.items():
@@ -48,6 +55,8 @@ def check_tensors(shapes: Mapping[str, tuple[int, ...]], separator: str = "/") -
 
 def parse_config(text: str | bytes) -> Any:
     check("too many bytes in its config", len(text), CONFIG_BYTES)
+    commas = text.count(",") if isinstance(text, str) else text.count(b",")
+    check("too many values in its config", commas, CONFIG_VALUES)
     try:
         config = json.loads(text)
     except RecursionError:

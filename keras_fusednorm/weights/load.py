@@ -1,31 +1,31 @@
 """`load_weights`: any supported file into stock, fused or packed layers, all or nothing."""
 
+import dataclasses
 import os
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal
 
 import keras
-import numpy as np
 
-from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.errors import CheckpointError, OptimizerStateWarning
 from keras_fusednorm.ops.arguments import check_number
-from keras_fusednorm.weights import doubts, matching, optimizer_state, readers, targets
+from keras_fusednorm.weights import doubts, matching, optimizer_state, readers, targets, values
 from keras_fusednorm.weights.checks import from_pytorch, guesses, left_over, settings
-from keras_fusednorm.weights.contents import Contents, Stored
+from keras_fusednorm.weights.contents import Contents
 from keras_fusednorm.weights.doubts import Doubt
 from keras_fusednorm.weights.lookalikes import Chooser
 from keras_fusednorm.weights.pairing import Pair
-from keras_fusednorm.weights.pytorch import flattening, modules, spellings
+from keras_fusednorm.weights.pytorch import flattening, running, spellings
+from keras_fusednorm.weights.pytorch.port import Porter
 from keras_fusednorm.weights.report import LoadReport
-from keras_fusednorm.weights.targets import Target, Weight
+from keras_fusednorm.weights.targets import Target
 from keras_fusednorm.weights.wiring import Wiring
 
 
 def load_weights(
     model: keras.Layer,
-    path: str | os.PathLike[str] | Mapping[str, Any],
+    path: str | os.PathLike[str] | Mapping[str, Any] | Any,
     scope: str | None = None,
     forget_bias: float | None = None,
     strict: bool = True,
@@ -34,6 +34,7 @@ def load_weights(
     names: matching.Renaming | None = None,
     flatten: flattening.Flatten = None,
     accept: doubts.Accept = (),
+    example: Any = None,
 ) -> LoadReport:
     """Loads weights from TensorFlow, any Keras or PyTorch. It works out the format by itself.
 
@@ -43,7 +44,8 @@ def load_weights(
     Args:
         model: A built model, or a single layer.
         path: A checkpoint prefix, any of its files, or its folder; a SavedModel; a `.h5`,
-            `.weights.h5` or `.keras` file; a `torch.save` or safetensors file; or a state dict.
+            `.weights.h5` or `.keras` file; an Orbax folder or a state tree; a `torch.save` or
+            safetensors file; a state dict, or the PyTorch module itself.
         scope: The part of the file to load: a variable scope, the keyword given to
             `tf.train.Checkpoint`, or a layer's or module's name. Needed only if several parts fit.
         forget_bias: What a TF1 LSTM cell added to its forget gate. None takes the default of the
@@ -60,9 +62,11 @@ def load_weights(
             "channels_last" reorders nothing.
         accept: The kinds of doubt that you have checked: "guess", "left_over", "activation",
             "epsilon", "padding", "flatten" and "setting". The report lists them.
+        example: With a PyTorch module, a small batch as `model` takes it. Both run on it, and the
+            load is refused if they differ.
 
     Returns:
-        What was loaded, converted, accepted and left over.
+        What was loaded, converted, accepted, left over and proved.
 
     Raises:
         FileNotFoundError: If there is no checkpoint at `path`.
@@ -74,35 +78,47 @@ def load_weights(
     flattening.check(flatten)
     if forget_bias is not None:
         forget_bias = check_number("forget_bias", forget_bias)
-    with readers.open_contents(path, forget_bias) as contents:
-        is_pytorch = contents.format == "pytorch"
-        layers = (
-            modules.of_model(model)
-            if is_pytorch
-            else targets.built_targets(model, contents.is_by_position)
+    is_module = running.is_module(path)
+    if example is not None and not is_module:
+        raise TypeError(
+            "`example` needs the PyTorch module itself, to run it. Load the file into the module, "
+            f"and pass that. Received: a {type(path).__name__}."
         )
-        wiring, orders = Wiring(model), {}
-        if is_pytorch:
-            orders = flattening.plan(layers, wiring, flatten)
-            contents.layers = modules.of_file(contents.layers, layers)
-        chooser = Chooser.of(model, wiring, contents, partial=not strict)
-        matched = matching.match(contents, layers, scope, names or {}, chooser)
-        pairs, loaded = matched.pairs, [pair.target for pair in matched.pairs]
+    source: Any = getattr(path, "_orig_mod", path) if is_module else path  # Of `torch.compile`.
+    with readers.open_contents(source, forget_bias) as contents:
+        targets.built_targets(model)  # Raises unless it is a built model.
+        wiring = Wiring(model)
 
-        found = [*guesses.doubts(pairs), *left_over.doubts(matched, scope is not None, strict)]
-        if is_pytorch:
-            flattening.apply(orders, pairs)
-            found += from_pytorch.doubts(loaded, wiring, is_whole=len(loaded) == len(layers))
-            found += [*from_pytorch.without_module(loaded), *flattening.doubts(orders, loaded)]
-        else:
-            found += settings.doubts(contents, pairs, wiring)
+        def match(contents: Contents, layers: list[Target]) -> matching.Matching:
+            chooser = Chooser.of(model, wiring, contents, partial=not strict)
+            return matching.match(contents, layers, scope, names or {}, chooser)
+
+        def settle(matched: matching.Matching, found: list[Doubt]) -> list[Doubt]:
+            found = [*found, *left_over.doubts(matched, wiring, scope is not None, strict)]
+            doubts.settle(found, accepted, guesses.names(matched.pairs))
+            return found
+
+        if contents.format != "pytorch":
+            layers = targets.built_targets(model, contents.is_by_position)
+            matched = match(contents, layers)
+            found = [
+                *guesses.doubts(matched.pairs),
+                *settings.doubts(contents, matched.pairs, wiring),
+            ]
             found += settings.of_vocabularies(contents, model, wiring)
-        doubts.settle(found, accepted, guesses.names(pairs))
-        found += from_pytorch.remarks(loaded) if is_pytorch else ()
-        report = fill(model, layers, contents, pairs, found, optimizer)
-    if is_pytorch:
-        spellings.remember(pairs)
-    return report
+            return fill(model, layers, contents, matched.pairs, settle(matched, found), optimizer)
+
+        porter = Porter(model, wiring, contents, match)
+        port = (
+            porter.from_module(source, example, flatten)
+            if is_module
+            else porter.from_state_dict(flatten)
+        )
+        found = settle(port.matched, port.doubts)
+        found += from_pytorch.remarks([pair.target for pair in port.matched.pairs])
+        report = fill(model, port.layers, contents, port.pairs, found, optimizer)
+    spellings.remember(port.matched.pairs)
+    return dataclasses.replace(report, error=port.error, unchecked=port.unchecked)
 
 
 def fill(
@@ -115,7 +131,7 @@ def fill(
 ) -> LoadReport:
     """Reads all the values, and only then sets them."""
     sources = {weight: stored for pair in pairs for weight, stored in pair.sources.items()}
-    values = {weight: _read(stored, weight) for weight, stored in sources.items()}
+    weights = values.read(pairs)
     state = _optimizer_state(model, optimizer, contents, layers, pairs)
     used = {key for stored in sources.values() for key in stored.keys} | state.keys
     report = LoadReport(
@@ -129,10 +145,9 @@ def fill(
         warnings=doubts.sentences(doubt for doubt in accepted if doubt.kind != "guess"),
         notes=[*contents.notes, *state.notes()],
     )
-    targets.assign(values)
+    values.assign(model, weights)
     for variable, value in state.values:
         variable.assign(value)
-    _finalize(model)
     return report
 
 
@@ -170,28 +185,3 @@ def _optimizer_state(
         message = f"The optimizer is left as it was: the file's state was {state.outcome}."
         warnings.warn(message, OptimizerStateWarning, stacklevel=4)
     return state
-
-
-def _read(stored: Stored, weight: Weight) -> np.ndarray:
-    value = np.asarray(stored.read())
-    if (value.dtype.name in ("int8", "uint8")) != (weight.dtype in ("int8", "uint8")):
-        raise CheckpointError(
-            f"{stored.keys[0]!r} is {value.dtype}, and {weight.label} is {weight.dtype}. Quantize "
-            "the model before loading only if it was saved quantized."
-        )
-    with np.errstate(over="ignore", invalid="ignore"):
-        cast = value.astype(weight.dtype)
-    if value.dtype.kind == "f" and np.isfinite(cast).sum() < np.isfinite(value).sum():
-        raise CheckpointError(
-            f"{stored.keys[0]!r} has values too large for {weight.label}, which is "
-            f"{weight.dtype}. Build the model with wider variables."
-        )
-    return cast
-
-
-def _finalize(layer: keras.Layer) -> None:
-    """Lets a layer renew what it derives from its weights, as `Normalization` must."""
-    if internals.own_weights(layer) and hasattr(layer, "finalize_state"):
-        layer.finalize_state()
-    for sublayer in internals.sublayers(layer):
-        _finalize(sublayer)

@@ -98,12 +98,13 @@ def _through_keras(
                 f"The Lambda layer {entry.call.get('name')!r} holds code, which is never run. "
                 f"{_BY_HAND}."
             )
-    if contents.is_by_position:
-        config = {**contents.model_config, "compile_config": None}
-        limits.check_model(
-            lambda: keras.saving.deserialize_keras_object(config, custom_objects, safe_mode=True),
-            _count_values(contents),
-        )
+    config = {**contents.model_config, "compile_config": None}
+    build = (
+        functools.partial(keras.saving.deserialize_keras_object, config, custom_objects)
+        if contents.is_by_position
+        else functools.partial(keras.saving.load_model, file, custom_objects, compile=False)
+    )
+    limits.check_model(lambda: build(safe_mode=True), _count_values(contents))
     compiled = compiled and contents.is_by_position
     with as_damage("Keras cannot rebuild its model", _BY_HAND):
         try:

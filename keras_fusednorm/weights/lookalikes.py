@@ -68,11 +68,13 @@ class Chooser:
             if not {choice[:2] for choice in named} <= {choice[:2] for choice in in_order}:
                 return [(*choice[:2], "their order, against their names") for choice in in_order]
         ours, theirs = _without(targets, taken), _without(layers, taken)
+        if len(theirs) > len(ours):
+            theirs = [layer for layer in theirs if not layer.is_alias]
         if self.partial and self.shared:  # Whoever renames a layer wants it left out.
             ours = [target for target in ours if not self._chains(target)]
             theirs = [layer for layer in theirs if not self._is_shared(layer)]
         rest = self.orderer.pair(ours, theirs)
-        if named and rest and _cross(named, rest, targets, layers):
+        if named and rest and layers[0].order != "run" and _cross(named, rest, targets, layers):
             if any(self._chains(target) and self._chains(layer) for target, layer, _ in rest):
                 raise nothing_tells(ours, theirs)
             rest = [(*choice[:2], "their order, as names placed the others") for choice in rest]

@@ -49,13 +49,22 @@ def find(shapes: list[Shape], saved: SavedOptimizer, pairs: list[Pair]) -> list[
     raise CannotCarry("it trained variables that the model lacks")
 
 
-def trained_the_same(saved: SavedOptimizer, pairs: list[Pair], variables: list[Any]) -> bool:
-    """Whether it is certain that the file's optimizer trained these variables, in this order."""
+def trained_the_same(
+    saved: SavedOptimizer, pairs: list[Pair], trained: list[tuple[Any, str | None]]
+) -> bool:
+    """Whether it is certain that the file's optimizer trained these, in this order.
+
+    Each is a variable, and the name of a weight in it if it is a buffer.
+    """
     if saved.trained is not None:
-        keys = {id(w.variable): stored.keys for pair in pairs for w, stored in pair.sources.items()}
+        keys = {
+            (id(w.variable), w.key if hasattr(w.variable, "buffer_layout") else None): stored.keys
+            for pair in pairs
+            for w, stored in pair.sources.items()
+        }
         return all(
-            keys.get(id(ours), theirs.keys) == theirs.keys
-            for ours, theirs in zip(variables, saved.trained)
+            keys.get((id(variable), name), theirs.keys) == theirs.keys
+            for (variable, name), theirs in zip(trained, saved.trained)
         )
     if _in_file_order(pairs) != pairs:
         return False

@@ -5,7 +5,6 @@ same layout as the weights.
 """
 
 import dataclasses
-import re
 from collections.abc import Iterator
 
 import keras
@@ -13,16 +12,21 @@ import numpy as np
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend import backend
+from keras_fusednorm.packing import optimizers, slots
 from keras_fusednorm.packing.layout import Layout
 from keras_fusednorm.weights import optimizer_owners
-from keras_fusednorm.weights.contents import Contents, SavedOptimizer, grouped, without_numbers
+from keras_fusednorm.weights.contents import (
+    Contents,
+    SavedOptimizer,
+    Stored,
+    grouped,
+    leaf,
+    parent,
+    without_numbers,
+)
 from keras_fusednorm.weights.optimizer_owners import CannotCarry
 from keras_fusednorm.weights.pairing import Pair
 from keras_fusednorm.weights.targets import Target
-
-# What one of an optimizer's variables is: a slot's name and the index of the variable that it
-# belongs to, or a name and None for the likes of the step count.
-Role = tuple[str, int | None]
 
 
 @dataclasses.dataclass
@@ -101,7 +105,11 @@ def _translate(
         if id(None) in held:  # For LoRA's factors, say.
             return _as_it_is(saved, optimizer, pairs, "it was saved for other variables")
         raise CannotCarry("the optimizer also trains variables outside the model")
-    state = _canonical_state(saved, optimizer, pairs)
+    state = (
+        _canonical_state(saved, optimizer, pairs)
+        if saved.by_path is None
+        else _state_by_path(saved.by_path, optimizer, roles, pairs)
+    )
 
     def look_up(slot: str, label: str) -> np.ndarray:
         if (slot, label) not in state:
@@ -112,9 +120,8 @@ def _translate(
     for (slot, index), variable in zip(roles, optimizer.variables):
         weights = [] if index is None else held[id(variables[index])]
         if index is not None and (layout := getattr(variables[index], "buffer_layout", None)):
-            values.append(
-                layout.pack({w.key: look_up(slot, w.label) for w in weights}, variable.dtype)
-            )
+            parts = {weight.key: look_up(slot, weight.label) for weight in weights}
+            values.append(slots.slot_layout(layout, slot).replace(variable.numpy(), parts))
         else:
             values.append(look_up(slot, weights[0].label if weights else ""))
     return values
@@ -124,12 +131,21 @@ def _as_it_is(
     saved: SavedOptimizer, optimizer: keras.Optimizer, pairs: list[Pair], otherwise: str
 ) -> list[np.ndarray]:
     """State that cannot be taken apart fits only the very same variables."""
-    if [tuple(v.shape) for v in optimizer.variables] != [s.shape for s in saved.variables]:
+    if saved.by_path is not None:
+        raise CannotCarry(otherwise)
+    shapes, canonical = [stored.shape for stored in saved.variables], optimizers.slots_of(optimizer)
+    if canonical and shapes != canonical.shapes(optimizer.variables):
+        canonical = None
+    if not canonical and shapes != [tuple(variable.shape) for variable in optimizer.variables]:
         raise CannotCarry(otherwise)
     variables = internals.trained_variables(_innermost(optimizer))
-    if not optimizer_owners.trained_the_same(saved, pairs, variables):
+    trained = [(w.holder, w.name) for w in canonical.trained] if canonical else None
+    if not optimizer_owners.trained_the_same(
+        saved, pairs, trained or [(v, None) for v in variables]
+    ):
         raise CannotCarry("the file does not show that it trained the same layers")
-    return [stored.read() for stored in saved.variables]
+    values = [stored.read() for stored in saved.variables]
+    return canonical.from_canonical(optimizer.variables, values) if canonical else values
 
 
 def _canonical_state(
@@ -151,27 +167,48 @@ def _canonical_state(
             raise CannotCarry("it belongs to another kind of optimizer")
         owner = "" if index is None else owners[index]
         if isinstance(owner, Layout):
-            state |= {(slot, label): v for label, v in owner.unpack(stored.read()).items()}
+            parts = slots.slot_layout(owner, slot).unpack(stored.read())
+            state |= {(slot, label): value for label, value in parts.items()}
         else:
             state[slot, owner] = stored.read()
     return state
 
 
-def _roles(optimizer: keras.Optimizer, count: int) -> list[Role]:
-    """The roles of an optimizer's variables if it trained `count` others. A copy shows them."""
-    probe = type(optimizer).from_config(optimizer.get_config())
-    with internals.outside_scopes():
-        probe.build(
-            [keras.Variable(np.zeros(1, "float32"), name=f"probe{i}x") for i in range(count)]
-        )
-    roles: dict[Role, None] = {}
-    for variable in probe.variables:
-        match = re.search(r"probe(\d+)x_(.+)", variable.name)
-        name, index = (match[2], int(match[1])) if match else ("scalar", None)
-        while (name, index) in roles:  # Tells them apart by their order.
-            name += "'"
-        roles[name, index] = None
-    return list(roles)
+def _state_by_path(
+    saved: dict[str, Stored], optimizer: keras.Optimizer, roles: list[slots.Role], pairs: list[Pair]
+) -> dict[tuple[str, str], np.ndarray]:
+    """The same from a state tree. Keras names a slot after the path of its variable."""
+    state: dict[tuple[str, str], np.ndarray] = {}
+    by_name = {leaf(path): stored for path, stored in saved.items()}
+    by_scope = {_scoped_name(path): stored for path, stored in saved.items()}
+    for (slot, index), variable in zip(roles, optimizer.variables):
+        if index is None:
+            if _scoped_name(variable.path) not in by_scope:
+                raise CannotCarry("it was saved unbuilt, or belongs to another kind of optimizer")
+            state[slot, ""] = by_scope[_scoped_name(variable.path)].read()
+    names = {slot for slot, index in roles if index is not None}
+    if names and not any(stored.shape for stored in saved.values()):
+        raise CannotCarry("it was saved unbuilt")
+    for slot in names:
+        for weight, source in (item for pair in pairs for item in pair.sources.items()):
+            path = source.keys[0].partition("/")[2]
+            if stored := by_name.get(f"{path.replace('/', '_')}_{slot}"):
+                value = stored.read()
+                if source.part_of:
+                    layout, name = source.part_of
+                    value = slots.slot_layout(layout, slot).unpack(value)[name]
+                state[slot, weight.label] = value
+    return state
+
+
+def _scoped_name(path: str) -> str:
+    """Such as "adam/iteration", whatever else the process had made before."""
+    return without_numbers(f"{leaf(parent(path))}/{leaf(path)}")
+
+
+def _roles(optimizer: keras.Optimizer, count: int) -> list[slots.Role]:
+    """The roles of an optimizer's variables if it trained `count` others."""
+    return slots.Miniature.for_vectors(optimizer, count).roles
 
 
 def _check_kind(saved: SavedOptimizer, optimizer: keras.Optimizer) -> None:

@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from keras_fusednorm.errors import CheckpointError
 from keras_fusednorm.weights.contents import (
+    Names,
     SavedLayer,
     grouped,
     listed,
@@ -42,6 +43,11 @@ class Orderer:
         self, targets: list[Target], layers: list[SavedLayer]
     ) -> tuple[list[Target], list[SavedLayer], str]:
         orders = {layer.order for layer in layers}
+        if orders == {"run"}:
+            targets = _by_number(targets) if numbered(targets) else targets
+            return targets, layers, "the order in which they ran"
+        if "automatic" in orders:
+            return self._as_keras_numbers(targets, layers)
         by_path = {layer.path: layer for layer in layers if layer.order == "model" and layer.series}
         if all(target.h5_path in by_path for target in targets):  # As Keras would.
             first = [by_path.pop(target.h5_path or "") for target in targets]
@@ -65,6 +71,21 @@ class Orderer:
             layers = layers if "numbers" in orders else _by_number(layers)
             return targets, layers, "the order of the numbers in their names"
         return targets, layers, "the order in which they were made"
+
+    def _as_keras_numbers(
+        self, targets: list[Target], layers: list[SavedLayer]
+    ) -> tuple[list[Target], list[SavedLayer], str]:
+        """Keras counts the layers that a process makes, so the same code gives the same order."""
+        if not (numbered(targets) and numbered(layers)):
+            raise nothing_tells(targets, layers)
+        targets, layers = _by_number(targets), _by_number(layers)
+        is_same = all(
+            ours == theirs
+            for target, layer in zip(targets, layers)
+            for ours, theirs in zip(_inside_out(target), _inside_out(layer))
+        )
+        is_certain = is_same or self.in_a_row(targets)
+        return targets, layers, "the order of the numbers in their names" * (not is_certain)
 
     def _as_keras_lists(
         self, targets: list[Target], layers: list[SavedLayer]
@@ -110,5 +131,12 @@ def nothing_tells(targets: list[Target], layers: list[SavedLayer]) -> Checkpoint
     )
 
 
+def _inside_out(layer: Target | SavedLayer) -> Names:
+    return layer.names[::-1]
+
+
 def _by_number(layers: list[_Layer]) -> list[_Layer]:
-    return sorted(layers, key=lambda layer: natural_order(layer.name))
+    """Parts that always have the same name, as attention's do, go by the layer around them."""
+    is_fixed = len({layer.name for layer in layers}) == 1
+    depth = 2 if is_fixed and all(len(layer.names) > 1 for layer in layers) else 1
+    return sorted(layers, key=lambda layer: natural_order("/".join(_inside_out(layer)[:depth])))

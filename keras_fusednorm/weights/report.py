@@ -17,6 +17,9 @@ class LoadReport:
         guesses: The guesses that `accept` let pass.
         warnings: The other doubts that it let pass, and differences that change no output.
         notes: What else is worth knowing, such as a change of the learning rate.
+        error: If a port from PyTorch was proved, the largest difference between the two on the
+            example, as a share of the module's largest output.
+        unchecked: What could not be checked of such a port, and how to check it.
     """
 
     format: str
@@ -28,6 +31,13 @@ class LoadReport:
     guesses: list[str] = dataclasses.field(default_factory=list)
     warnings: list[str] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
+    error: float | None = None
+    unchecked: str = ""
+
+    @property
+    def proved(self) -> bool:
+        """Whether the model and a PyTorch module both ran, and agreed."""
+        return self.error is not None
 
     def __repr__(self) -> str:
         lines = [f"Loaded {len(self.loaded)} weights from a {self.format} file."]
@@ -45,4 +55,7 @@ class LoadReport:
                 lines += [f"{title}:", *(f"  {item}" for item in items)]
         if self.optimizer:
             lines.append(f"Optimizer state: {self.optimizer}.")
-        return "\n".join(lines)
+        if self.proved:
+            extent = "up to the layers that were not set" if self.missing else "on the example"
+            lines.append(f"The port is proved {extent}, to an error of {self.error:.1e}.")
+        return "\n".join([*lines, *filter(None, [self.unchecked])])

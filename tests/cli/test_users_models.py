@@ -57,22 +57,34 @@ def test_our_layers_and_the_users_own(tmp_path):
     assert "predict" in command("bench mine.keras --import mine --rounds 1")
 
 
-def test_a_custom_loss_stops_nothing(cli, capsys):
+def test_a_custom_loss_is_dropped_only_when_asked(cli):
     def my_loss(truth, guess):
         return keras.ops.mean(abs(truth - guess), -1)
 
-    model = stack((3,), layers.Dense(2), layers.LayerNormalization())
+    model = stack((3,), layers.Dense(2), layers.LayerNormalization(epsilon=1e-5))
     model.compile("adam", my_loss)
     model.train_on_batch(array((4, 3)), array((4, 2)))
     model.save("m.keras")
     assert "layer norm" in cli("explain", "m.keras")
-    for name in ("out.keras", "out.weights.h5"):
-        assert "carried over" in cli("convert", "m.keras", name)
-    assert int(keras.saving.load_model("out.keras").optimizer.iterations) == 1
+    assert "carried over" in cli("convert", "m.keras", "out.weights.h5")  # It holds no loss.
+    assert "--import MODULE" in cli("convert", "m.keras", "out.keras", status=1)
     assert "Optimizer state: not written" in cli("convert", "m.keras", "out.safetensors")
     assert "Optimizer state: not written" in cli(
         "convert", "m.keras", "bare.keras", "--no-optimizer"
     )
+
+
+def test_convert_keeps_the_optimizer_or_refuses(cli):
+    trained, untrained, other = (stack((3,), layers.Dense(2)) for _ in range(3))
+    for model, name in ((trained, "adam"), (untrained, "adam"), (other, "rmsprop")):
+        model.compile(name, "mae")
+    trained.train_on_batch(array((4, 3)), array((4, 2)))
+    trained.save("trained.keras"), untrained.save("untrained.keras"), other.save("other.keras")
+    cli("convert", "untrained.keras", "out.keras")
+    assert keras.saving.load_model("out.keras").loss == "mae"
+    arguments = "convert", "trained.keras", "new.keras", "--model", "other.keras"
+    assert "--no-optimizer" in cli(*arguments, status=1)
+    cli(*arguments, "--no-optimizer")
 
 
 def test_an_error_advises_flags_that_work(cli):

@@ -6,10 +6,12 @@ import zipfile
 import h5py
 import numpy as np
 import pytest
+import safetensors.numpy
 from keras import layers
 
 import keras_fusednorm as kf
 from keras_fusednorm.weights import limits
+from keras_fusednorm.weights.readers import state_dict
 from tests.helpers import stack
 from tests.loading import refused, write_tf1
 
@@ -20,12 +22,12 @@ def model(tmp_path, monkeypatch):
     return stack((3,), layers.Dense(2))
 
 
-def with_config(model, path, change):
+def with_config(model, path, change, version="2.4.0"):
     model.save(path)
     if path.endswith(".h5"):
         with h5py.File(path, "r+") as file:
             file.attrs["model_config"] = change(file.attrs["model_config"])
-            file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = "2.4.0"
+            file.attrs["keras_version"] = file["model_weights"].attrs["keras_version"] = version
         return path
     with zipfile.ZipFile(path) as old, zipfile.ZipFile(f"changed_{path}", "w") as new:
         for name in old.namelist():
@@ -57,14 +59,16 @@ def test_a_declared_array(model):
     refused(model, {"fc.weight": vast}, "too many values")
 
 
-@pytest.mark.parametrize("path", ["m.keras", "m.h5"])
-def test_a_config_that_declares_more_than_its_file_holds(model, path):
+@pytest.mark.parametrize(
+    ("path", "version"), [("m.keras", "3"), ("m.h5", "2.4.0"), ("m.h5", "3.9")]
+)
+def test_a_config_that_declares_more_than_its_file_holds(model, path, version):
     def widen(text):
         text = text.replace('"units": 2', f'"units": {10**11}')
-        return text.replace("batch_shape", "batch_input_shape") if path == "m.h5" else text
+        return text.replace("batch_shape", "batch_input_shape") if version < "3" else text
 
     with pytest.raises(kf.CheckpointError, match="declares weights of"):
-        kf.load_model(with_config(model, path, widen))
+        kf.load_model(with_config(model, path, widen, version))
 
 
 def test_a_member_that_claims_to_unpack_beyond_reason(model):
@@ -73,3 +77,15 @@ def test_a_member_that_claims_to_unpack_beyond_reason(model):
         new.writestr("model.weights.h5", bytes(2**22), zipfile.ZIP_BZIP2)
         new.writestr("config.json", old.read("config.json"))
     refused(model, "bomb.keras", "too many bytes")
+
+
+def test_a_config_of_too_many_values_is_not_parsed(model):
+    path = with_config(model, "m.keras", lambda _: "no JSON" + "," * (limits.CONFIG_VALUES + 1))
+    refused(model, path, "too many values in its config")
+
+
+def test_safetensors_with_too_many_layers_is_refused_by_its_keys(model, monkeypatch):
+    monkeypatch.setattr(limits, "LAYERS", 3)
+    monkeypatch.setattr(state_dict, "read", None)
+    safetensors.numpy.save_file({f"{i}.weight": np.ones(1) for i in range(4)}, "m.safetensors")
+    refused(model, "m.safetensors", "too many layers")

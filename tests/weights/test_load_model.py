@@ -195,6 +195,7 @@ GRAPHS = {
     "shared and nested": shared_and_nested,
     "encoder and decoder": encoder_and_decoder,
     "arithmetic": arithmetic,
+    "mean of integers": lambda x: tf.cast(tf.reduce_mean(tf.cast(9 * x, "int32"), 1), "float32"),
     "time major": lambda x: L.Dense(2)(L.GRU(3, time_major=True, return_sequences=True)(x)),
     "groups": lambda x: L.Conv1D(4, 2, groups=2, padding="causal", kernel_regularizer="l2")(x),
     "layer as activation": lambda x: L.Dense(3, L.LeakyReLU(0.1), kernel_constraint="max_norm")(x),

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+import keras
 from keras import layers
 
 from keras_fusednorm.weights.checks import activations, padding
@@ -26,6 +27,7 @@ def doubts(loaded: list[Target], wiring: Wiring, is_whole: bool) -> Iterator[Dou
         if call in own or (call.place < end and not has_weights):
             yield from _of_epsilon(call)
             yield from _of_padding(call)
+            yield from _of_slope(call)
 
 
 def without_module(targets: list[Target]) -> Iterator[Doubt]:
@@ -70,24 +72,36 @@ def _of_epsilon(call: Call) -> Iterator[Doubt]:
             yield Doubt("epsilon", call.operation.name, text)
 
 
-def _of_padding(call: Call) -> Iterator[Doubt]:
-    if call.get("padding") != "same":
-        return
-    axes = padding.axes_of(call, call.input_shape)
-    strided = [axis for axis in axes if axis.stride > 1]
-    if "Transpose" in call.kind:
-        cure = "Crop the output"
-        is_uneven = any(
-            axis.span > axis.stride and (axis.span - axis.stride) % 2 for axis in strided
+def _of_slope(call: Call) -> Iterator[Doubt]:
+    is_default = call.kind == "LeakyReLU" and call.get("negative_slope") == 0.3
+    if is_default or call.get("activation") is keras.activations.leaky_relu:
+        text = (
+            "its leaky ReLU has Keras's default slope, and PyTorch's is 0.01. Use a `LeakyReLU` "
+            "layer with the module's."
         )
-        is_uneven = is_uneven and call.get("output_padding") is None
-    else:
-        cure = "Pad the input"
-        is_uneven = any(not s or s[0] != s[1] for s in map(padding.same_in_keras, strided))
-    cure += ' with a layer of its own, and use padding="valid".'
-    if "AveragePool" in call.kind and any(padding.same_in_keras(axis) != (0, 0) for axis in axes):
+        yield Doubt("activation", call.operation.name, text)
+
+
+def _of_padding(call: Call) -> Iterator[Doubt]:
+    axes = padding.axes_of(call, call.input_shape)
+    if call.get("padding") != "same" or all(_pads_as_pytorch(call, axis) for axis in axes):
+        return
+    if "AveragePool" in call.kind:
         text = "PyTorch counts the padding in an average by default, and Keras does not."
-        yield Doubt("padding", call.operation.name, f"{text} {cure}")
-    elif is_uneven:
-        text = 'with a stride, padding="same" falls unevenly, and PyTorch pads both sides alike.'
-        yield Doubt("padding", call.operation.name, f"{text} {cure}")
+    else:
+        text = 'padding="same" may fall unevenly here, and PyTorch pads both sides alike.'
+    cure = "Crop the output" if "Transpose" in call.kind else "Pad the input"
+    advice = f'{cure} with a layer of its own, and use padding="valid".'
+    yield Doubt("padding", call.operation.name, f"{text} {advice}")
+
+
+def _pads_as_pytorch(call: Call, axis: padding.Axis) -> bool:
+    """Whether "same" along this axis is known to be what a module with these sizes does."""
+    if "Transpose" in call.kind:
+        cropped = max(axis.span - axis.stride, 0)
+        return call.get("output_padding") is None and cropped % 2 == 0
+    sides = padding.same_in_keras(axis)
+    if "AveragePool" in call.kind:
+        return sides == (0, 0)
+    is_pytorchs_same = axis.stride == 1 and "Conv" in call.kind
+    return is_pytorchs_same or (sides is not None and sides[0] == sides[1])

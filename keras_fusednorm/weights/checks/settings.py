@@ -102,7 +102,7 @@ def _axes(axis: Any, rank: int) -> list[int]:
 
 
 def _of_window(theirs: Call, ours: Call, in_theano: bool) -> Iterator[_Difference]:
-    yield from _of_plain_settings(theirs, ours)
+    yield from (("setting", _unlike(*found)) for found in unlike_settings(theirs, ours))
     if not padding.axes_of(theirs, ()):
         if in_theano and ours.get("padding") == "same":  # Its file has weights alone.
             theirs = Call(ours.kind, ours.operation, sources=ours.sources)
@@ -125,7 +125,8 @@ def _of_window(theirs: Call, ours: Call, in_theano: bool) -> Iterator[_Differenc
         )
 
 
-def _of_plain_settings(theirs: Call, ours: Call) -> Iterator[_Difference]:
+def unlike_settings(theirs: Call, ours: Call) -> Iterator[tuple[str, Any, Any]]:
+    """The name and the two values of each that both sides have, and that differs."""
     for name in _SETTINGS:
         recorded, own = theirs.get(name, _ABSENT), ours.get(name, _ABSENT)
         if not (_is_plain(recorded) and _is_plain(own)) or (name == "strides" and recorded is None):
@@ -133,7 +134,7 @@ def _of_plain_settings(theirs: Call, ours: Call) -> Iterator[_Difference]:
         # A lone number stands for the same on each axis.
         rank = max(len(keras.tree.flatten(value)) for value in (recorded, own))
         if padding.for_each_axis(recorded, rank) != padding.for_each_axis(own, rank):
-            yield "setting", _unlike(name, recorded, own)
+            yield name, recorded, own
 
 
 def _is_plain(value: Any) -> bool:

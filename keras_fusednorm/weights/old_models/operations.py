@@ -88,6 +88,14 @@ def _l2_normalize(x: Any, axis: Any = None, epsilon: float = 1e-12) -> Any:
     return x * ops.rsqrt(ops.maximum(ops.sum(ops.square(x), axis, keepdims=True), epsilon))
 
 
+def _mean(x: Any, axis: Any, keepdims: bool) -> Any:
+    """Of integers, TensorFlow's is an integer, rounded toward zero. Keras's is a float."""
+    if "int" not in x.dtype:
+        return ops.mean(x, axis=axis, keepdims=keepdims)
+    total, count = (ops.sum(each, axis, keepdims) for each in (x, ops.ones_like(x)))
+    return ops.cast(ops.sign(total) * ops.floor_divide(ops.abs(total), count), x.dtype)
+
+
 def _reduction(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda x, axis=None, keepdims=False: function(x, axis=axis, keepdims=keepdims)
 
@@ -113,8 +121,9 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{f"math.{name}": _binary(name) for name in _BINARY},
     **{
         f"math.reduce_{n}": _reduction(getattr(ops, n))
-        for n in ("sum", "mean", "max", "min", "prod", "std")
+        for n in ("sum", "max", "min", "prod", "std")
     },
+    "math.reduce_mean": _reduction(_mean),
     "math.reduce_variance": _reduction(ops.var),
     "math.add_n": lambda inputs: functools.reduce(ops.add, inputs),
     "image.transpose": lambda image: ops.swapaxes(image, -3, -2),

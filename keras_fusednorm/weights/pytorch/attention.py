@@ -31,7 +31,7 @@ UNEQUAL = Style(
 SEPARATE = _of_modules("q_proj", "k_proj", "v_proj", "out_proj")
 
 _INPUTS = [
-    *([name] * 3 for name in ("qkv", "c_attn", "in_proj")),
+    *([name] * 3 for name in ("qkv", "qkv_proj", "c_attn", "in_proj")),
     *([f"{owner}.{name}" for name in PROJECTIONS[:3]] for owner in ("self", "attention")),
     *(
         [pattern.format(letter) for letter in "qkv"]
@@ -73,10 +73,11 @@ def projections(
     owner: str, style: Style, tensors: Mapping[str, Stored]
 ) -> Iterator[dict[str, Stored]]:
     """The weight and the bias of each, as an `nn.Linear` would hold them."""
+    width = tensors[owner + style.weights[-1]].shape[1]
     for index in range(len(PROJECTIONS)):
-        weights = {"weight": _share(tensors, owner, style.weights, index)}
+        weights = {"weight": _share(tensors, owner, style.weights, index, width)}
         if style.biases[index]:
-            weights["bias"] = _share(tensors, owner, style.biases, index)
+            weights["bias"] = _share(tensors, owner, style.biases, index, width)
         elif any(style.biases):  # Keras's layer has all four biases, or none.
             shape = weights["weight"].shape[:1]
             weights["bias"] = Stored(
@@ -105,10 +106,13 @@ def _is_matrix(stored: Stored | None) -> bool:
 
 
 def _share(
-    tensors: Mapping[str, Stored], owner: str, keys: tuple[str | None, ...], index: int
+    tensors: Mapping[str, Stored], owner: str, keys: tuple[str | None, ...], index: int, width: int
 ) -> Stored:
+    """The queries are as wide as what the output projects. Keys and values may have fewer heads."""
     whole = tensors[f"{owner}{keys[index]}"]
     if keys.count(keys[index]) == 1:
         return whole
-    rows = whole.shape[0] // 3
-    return derive((rows, *whole.shape[1:]), lambda value: value[index * rows :][:rows], whole)
+    total = whole.shape[0]
+    edges = (0, width, (width + total) // 2, total)
+    start, end = edges[index : index + 2]
+    return derive((end - start, *whole.shape[1:]), lambda value: value[start:end], whole)

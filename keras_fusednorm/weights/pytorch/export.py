@@ -51,7 +51,8 @@ def to_state_dict(
         NotImplementedError: If a layer has no counterpart in `torch.nn`.
     """
     accepted, parts = doubts.accepted_kinds(accept), modules.of_model(model)
-    orders = flattening.plan(parts, Wiring(model), flatten)
+    wiring = Wiring(model)
+    orders = flattening.plan(parts, wiring, flatten)
     skipped = {target for hits in Finder(parts).require(skip, "skip") for target, _ in hits}
     kept = [target for target in parts if target not in skipped]
     namer, state = _Namer(model, parts, names or {}), _Tensors()
@@ -62,7 +63,8 @@ def to_state_dict(
             state[key] = np.array(
                 value, "float32" if value.dtype == "bfloat16" else None, order="C"
             )
-    doubts.settle([*from_pytorch.without_module(kept), *flattening.doubts(orders, kept)], accepted)
+    found = [*from_pytorch.doubts(kept, wiring, is_whole=True), *from_pytorch.without_module(kept)]
+    doubts.settle([*found, *flattening.doubts(orders, kept)], accepted)
     return state
 
 

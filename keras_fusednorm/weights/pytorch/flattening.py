@@ -45,7 +45,7 @@ _UNCLEAR = (
     'flatten="channels_first" or flatten="channels_last".'
 )
 _OUT_OF_REACH = (
-    "its input may be an image that PyTorch flattens in another order, and the graph does not "
+    "it may meet an image that PyTorch flattens in another order, and the graph does not "
     'tell which. Put a `Permute` before the reshaping, or pass flatten="channels_last".'
 )
 
@@ -99,17 +99,19 @@ def plan(targets: list[Target], wiring: Wiring, flatten: Flatten) -> dict[Target
     return found
 
 
-def apply(orders: dict[Target, Orders], pairs: list[Pair]) -> None:
-    for pair in pairs:
-        found = orders.get(pair.target)
-        if found is None or (found.inputs is None and found.outputs is None):
-            continue
-        for role, weight in pair.target.weights.items():
-            reorder = functools.partial(found.to_keras, role)
-            pair.sources[weight] = derive(weight.shape, reorder, pair.sources[weight])
-        pair.conversions.append(
-            "reordered, since PyTorch flattens an image with its channels first"
-        )
+def applied(orders: dict[Target, Orders], pairs: list[Pair]) -> list[Pair]:
+    return [_reordered(pair, orders.get(pair.target, Orders())) for pair in pairs]
+
+
+def _reordered(pair: Pair, orders: Orders) -> Pair:
+    if orders.inputs is None and orders.outputs is None:
+        return pair
+    sources = {
+        weight: derive(weight.shape, functools.partial(orders.to_keras, role), pair.sources[weight])
+        for role, weight in pair.target.weights.items()
+    }
+    how = "reordered, since PyTorch flattens an image with its channels first"
+    return dataclasses.replace(pair, sources=sources, conversions=[*pair.conversions, how])
 
 
 def doubts(orders: dict[Target, Orders], targets: list[Target]) -> Iterator[Doubt]:
@@ -137,6 +139,7 @@ class _Tracer:
                 self._channels = 0
             elif _slides(call) and call.get("data_format") == "channels_last":
                 self._channels = call.get("filters") or self._channels
+        self._unflatten_in_code(wiring.calls)
 
     def _after(self, call: Call) -> _State:
         if call.kind in (INPUT, CODE) and not call.sources:
@@ -194,8 +197,8 @@ class _Tracer:
             ):
                 # Such a layer moves the channels to the end before it flattens.
                 return self._flattened(call, (None, *before[2:], before[1]), Layout.IMAGE)
-            if len(before) == 2 and _is_spread(after) and _reaches_window(call):
-                return self._unflattened(call)
+            if len(before) == 2 and _is_spread(after):
+                return self._spread_out(call)
             return state
         if not _is_spread(before):
             return Layout.SAME if len(after) == 2 else state
@@ -204,6 +207,20 @@ class _Tracer:
         if not after or before[-1] == after[-1]:
             return state
         return Layout.SAME if (after[-1] or math.inf) < (before[-1] or 0) else Layout.LOST
+
+    def _spread_out(self, call: Call) -> _State:
+        """A vector gets several axes, and only what reads those tells which are PyTorch's."""
+        readers = _readers(call)
+        is_sequence = len(call.shape) == 3 and (
+            not self._has_windows or all(map(_reads_tokens, readers))
+        )
+        if is_sequence or all(map(_has_pytorchs_axes, readers)):
+            return Layout.SAME
+        is_image = any(_slides(each) and not _has_pytorchs_axes(each) for each in readers)
+        if (is_image and call.kind in _RESHAPES) or self._maybe_image is Layout.IMAGE:
+            return self._unflattened(call)
+        self._doubt_makers(call, _UNCLEAR)
+        return Layout.MAYBE_IMAGE
 
     def _unflattened(self, reshape: Call) -> _State:
         """A vector becomes an image, so the layers that made it must make it in Keras's order."""
@@ -218,11 +235,40 @@ class _Tracer:
         if call.kind == INPUT:
             return Layout.IMAGE
         if not path or path[-1].kind != "Dense" or None in reshape.shape[1:]:
+            self._doubt_makers(reshape, _OUT_OF_REACH)
             return Layout.LOST
         for step in path:
             if step.kind == "Dense" or step.kind in _PER_FEATURE:
                 self.orders.setdefault(step, Orders()).outputs = _order(reshape.shape)
         return Layout.IMAGE
+
+    def _doubt_makers(self, call: Call, doubt: str) -> None:
+        """Of the nearest layers with weights that feed this one."""
+        pending, seen = list(call.sources), set()
+        while pending:
+            if getattr((source := pending.pop()).operation, "weights", None):
+                self.orders.setdefault(source, Orders()).doubt = doubt
+            elif source not in seen:
+                seen.add(source)
+                pending += source.sources
+
+    def _unflatten_in_code(self, calls: list[Call]) -> None:
+        """Python code hides the reshaping, so only the sizes show that a vector may be an image."""
+        loose = [call for call in calls if any(source.kind == CODE for source in call.sources)]
+        for window, before in _windows_after_vectors(loose):
+            image = window.input_shape
+            for dense in (call for call in before if call.kind == "Dense"):
+                units, channels = dense.get("units"), image[-1] or math.inf
+                is_exact = None not in image[1:] and units == math.prod(image[1:])  # type: ignore[arg-type]
+                if is_exact and self._maybe_image is Layout.IMAGE:
+                    self.orders.setdefault(dense, Orders()).outputs = _order(image)
+                    norms = [call for call in before if call.kind in _PER_FEATURE]
+                    for norm in (call for call in norms if call.input_shape[-1] == units):
+                        self.orders[norm] = Orders(outputs=_order(image))
+                elif units % channels == 0 and 1 < channels < units:
+                    self.orders.setdefault(dense, Orders()).doubt = (
+                        _UNCLEAR if is_exact else _OUT_OF_REACH
+                    )
 
     def _permuted(self, call: Call, state: _State) -> _State:
         if state is Layout.IMAGE or state is Layout.MAYBE_IMAGE:
@@ -270,8 +316,10 @@ class _Tracer:
         rank = len(call.shape)
         if _slides(call):
             return Layout.SAME if call.get("data_format") == "channels_first" else Layout.IMAGE
-        if isinstance(call.operation, _MIXERS) or call.get("return_sequences") is not None:
+        if _reads_tokens(call):
             return self._maybe_image if rank > 3 and state is not Layout.SAME else Layout.SAME
+        if _spreads_in_code(call):
+            return self._spread_out(call)
         if rank == 2:
             before = call.input_shape
             is_flat = _is_spread(before) and math.prod(n or 0 for n in before[1:]) == call.shape[1]
@@ -334,9 +382,42 @@ def _is_elementwise(call: Call) -> bool:
     return activations.is_activation(call)
 
 
-def _reaches_window(call: Call) -> bool:
-    return any(
-        (_slides(reader) and reader.get("data_format") != "channels_first")
-        or (_is_elementwise(reader) and _reaches_window(reader))
-        for reader in call.readers
-    )
+def _readers(call: Call) -> list[Call]:
+    """The first calls after this one that mind the order of its elements."""
+    found, pending, seen = [], list(call.readers), set()
+    while pending:
+        if (reader := pending.pop()) not in seen:
+            seen.add(reader)
+            if _is_elementwise(reader) or reader.kind in _SUMS:
+                pending += reader.readers
+            else:
+                found.append(reader)
+    return found
+
+
+def _spreads_in_code(call: Call) -> bool:
+    """Whether it is a layer of one's own that takes a vector, and gives as many values on axes."""
+    is_code = call.kind == "Lambda" or not hasattr(layers, call.kind)
+    size = math.prod(n or 0 for n in call.shape[1:])
+    return is_code and _is_spread(call.shape) and call.input_shape[1:] == (size,)
+
+
+def _reads_tokens(call: Call) -> bool:
+    return isinstance(call.operation, _MIXERS) or call.get("return_sequences") is not None
+
+
+def _has_pytorchs_axes(call: Call) -> bool:
+    """Whoever moves the axes next, or keeps the channels first, has spelled out PyTorch's order."""
+    return call.kind in ("Permute", "Transpose") or call.get("data_format") == "channels_first"
+
+
+def _windows_after_vectors(calls: list[Call]) -> Iterator[tuple[Call, list[Call]]]:
+    """Each layer on images that was made right after layers on vectors, with the last of those."""
+    vectors: list[Call] = []
+    for call in calls:
+        if len(call.input_shape) == 2:
+            vectors = [call] if call.kind == "Dense" else [*vectors, call]
+        elif _slides(call) and call.input_shape:
+            if not _has_pytorchs_axes(call):
+                yield call, vectors
+            vectors = []

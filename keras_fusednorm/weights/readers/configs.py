@@ -58,6 +58,17 @@ class Entry:
     position: int
     call: Call
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is one of this package's recurrent layers, alone or in a `Bidirectional`."""
+        inner = self.call.get("layer")
+        return _is_packed(inner["config"] if isinstance(inner, dict) else self.call.config)
+
+
+def _is_packed(config: Container[str]) -> bool:
+    """Such a layer goes by its twin's class name, but has a config of its own."""
+    return all(key in config for key in ("units", "num_layers", "bidirectional", "engine"))
+
 
 class Catalog:
     """The innermost layers of a config, in the model's order. A lone layer has no names."""
@@ -73,7 +84,7 @@ class Catalog:
     def annotate(self, layer: SavedLayer, entry: Entry, is_part: bool = False) -> None:
         """Tells a saved layer what the entry says of it. It has no settings for a sublayer."""
         layer.position, layer.was_trainable = entry.position, entry.call.get("trainable")
-        if is_part:
+        if is_part and not (layer.recurrent and entry.is_packed):
             return
         if layer.recurrent:
             level = self._cells[entry, layer.backward]
@@ -98,7 +109,7 @@ class Catalog:
     def _of_cell(self, call: Call, backward: bool, level: int) -> tuple[str, Config]:
         kind, config, own_half = call.kind, dict(call.config), None
         settings = {"merge_mode": config.get("merge_mode", "concat")} if backward else {}
-        if kind == "Bidirectional":
+        if kind == "Bidirectional" and not _is_packed(config):
             own_half = backward and config.get("backward_layer")
             kind, config = self._modern(own_half or config["layer"])
         if "go_backwards" in config:

@@ -1,5 +1,6 @@
 """Finds the checkpoint that a path means."""
 
+import collections
 import json
 import os
 import re
@@ -13,6 +14,7 @@ _V1_SHARD = re.compile(r"-[\d?]{5}-of-\d{5}$")
 _V1_FOOTER = bytes.fromhex("57fb808b247547db")
 _SINGLE_FILES = (".h5", ".hdf5", ".keras", ".safetensors", ".pt", ".pth")
 _SHARD_LISTS = (".weights.json", ".index.json")
+Shards = dict[Path, set[str] | None]  # Each file, with the keys that an index looks for in it.
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -53,18 +55,28 @@ def v1_files(prefix: Path) -> list[Path]:
     return sorted(filter(_is_v1, shards))
 
 
-def shards_of(file: Path) -> list[Path]:
+def is_orbax(folder: Path) -> bool:
+    return (folder / "_CHECKPOINT_METADATA").is_file()
+
+
+def shards_of(file: Path) -> Shards:
     """The files that a JSON index lists; or else the file itself."""
     if not file.name.endswith(_SHARD_LISTS):
-        return [file]
-    entries = json.loads(file.read_bytes())["weight_map"].values()
-    names = {name for entry in entries for name in ([entry] if isinstance(entry, str) else entry)}
-    return [file.with_name(Path(name).name) for name in sorted(names)]
+        return {file: None}
+    keys = collections.defaultdict(set)
+    for key, entry in json.loads(file.read_bytes())["weight_map"].items():
+        for name in [entry] if isinstance(entry, str) else entry:
+            keys[name].add(key)
+    return {file.with_name(Path(name).name): keys[name] for name in sorted(keys)}
 
 
 def _locate_in(directory: Path) -> Path:
     if (directory / "variables" / "variables.index").is_file():
         return directory / "variables" / "variables"
+    if is_orbax(directory):
+        return directory
+    if steps := [step for step in directory.iterdir() if step.name.isdecimal() and is_orbax(step)]:
+        return max(steps, key=lambda step: int(step.name))
     if latest := _V1_SHARD.sub("", _latest_named_in(directory / "checkpoint") or ""):
         # The state file may hold an absolute path from the machine that wrote it.
         for prefix in (directory / Path(latest).name, Path(latest)):

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -33,12 +33,18 @@ _WRAPPERS = (
     "_fpw_module",
 )
 _RECURRENT = re.compile(r"((?:weight|bias)_(?:ih|hh|hr))(?:_l(\d+))?(_reverse)?")
+_SQUARE = (
+    "other matrices in the file are (in, out), and a square one does not show its order. It was "
+    "taken for an `nn.Linear`'s, (out, in). Pass the module itself, with `example=`."
+)
 _UNKNOWN = (
     "the file does not name its parametrization: call `remove_parametrizations` and save again"
 )
 
 
-def read(tensors: dict[str, Stored], order: Order) -> Contents:
+def read(
+    tensors: dict[str, Stored], order: Order, kinds: Mapping[str, str] | None = None
+) -> Contents:
     limits.check_tensors({key: stored.shape for key, stored in tensors.items()}, ".")
     plain, conversions = reparametrized.resolve(tensors)
     modules: dict[Names, dict[str, Stored]] = collections.defaultdict(dict)
@@ -52,10 +58,16 @@ def read(tensors: dict[str, Stored], order: Order) -> Contents:
 
     layers, unwrapped = [], _unwrapped(modules)
     for module, weights in modules.items():
+        is_alias = all(stored.is_alias for stored in weights.values())
         for layer in _layers(unwrapped[module], weights, order):
             layer.conversion = "; ".join(filter(None, (notes.get(module), layer.conversion)))
+            layer.is_alias = is_alias
+            if kinds is not None and (name := ".".join(module)) in kinds:
+                layer.module, layer.kind = name, kinds[name]
             layers.append(layer)
-    return Contents("pytorch", _as_linear(layers), list(tensors))
+    return Contents(
+        "pytorch", _as_linear(layers), [key for key in tensors if not tensors[key].is_alias]
+    )
 
 
 def _is_bookkeeping(role: str, stored: Stored) -> bool:
@@ -103,7 +115,7 @@ def _layers(names: Names, weights: dict[str, Stored], order: Order) -> Iterator[
 
 
 def _as_linear(layers: list[SavedLayer]) -> list[SavedLayer]:
-    """GPT-2 keeps its matrices as (in, out). The bias shows it, or for a square one a neighbour."""
+    """Some modules keep their matrices as (in, out). The bias shows it, but for a square one."""
 
     def shape_of(layer: SavedLayer, role: str) -> tuple[int, ...]:
         return layer.weights[role].shape if role in layer.weights else ()
@@ -118,18 +130,20 @@ def _as_linear(layers: list[SavedLayer]) -> list[SavedLayer]:
             layer, weights=layer.weights | {"weight": matrix}, transposed=True
         )
 
-    scopes = {layer.scope for layer in layers if bias_tells(layer)}
-    return [
-        transposed(layer)
-        if bias_tells(layer)
-        or (
-            layer.scope in scopes
-            and layer.name in ("c_proj", "q_attn")
-            and "weight" in layer.weights
-        )
-        else layer
-        for layer in layers
-    ]
+    shown = [layer for layer in layers if bias_tells(layer)]
+    scopes, kinds = {layer.scope for layer in shown}, {layer.kind for layer in shown}
+
+    def oriented(layer: SavedLayer) -> SavedLayer:
+        matrix = shape_of(layer, "weight")
+        if len(matrix) != 2:
+            return layer
+        is_gpt2s = layer.scope in scopes and layer.name in ("c_proj", "q_attn")
+        if bias_tells(layer) or (layer.kind in kinds if layer.kind else is_gpt2s):
+            return transposed(layer)
+        is_open = shown and matrix[0] == matrix[1] > 1 and layer.kind not in ("Linear", "Embedding")
+        return dataclasses.replace(layer, guess=_SQUARE) if is_open else layer
+
+    return [oriented(layer) for layer in layers]
 
 
 def _cell(held: dict[str, Stored]) -> dict[str, Any]:
