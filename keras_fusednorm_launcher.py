@@ -5,6 +5,7 @@ TensorFlow writes some while it is imported, before any setting can stop it. Imp
 """
 
 import contextlib
+import io
 import logging
 import os
 import sys
@@ -12,6 +13,9 @@ from collections.abc import Iterator, Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    # A console or a pipe that is not UTF-8 cannot take every name.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with _without_logs():
             from keras_fusednorm.cli import main as command

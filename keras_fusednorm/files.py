@@ -27,9 +27,17 @@ def replacing(path: Path) -> Iterator[Path]:
                 if file.suffix == ".index":
                     place.unlink(missing_ok=True)
             for file, place in places.items():
-                shutil.move(file, place)
+                _move(file, place)
     except BaseException:
         for folder in made:
             with contextlib.suppress(OSError):
                 folder.rmdir()
         raise
+
+
+def _move(file: Path, place: Path) -> None:
+    """On Windows `shutil.move` would copy over a file that exists, and could leave half of it."""
+    if file.stat().st_dev == place.parent.stat().st_dev:
+        file.replace(place)
+    else:  # A link leads to another disk.
+        shutil.move(file, place)

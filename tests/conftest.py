@@ -1,8 +1,10 @@
 """The suite runs on the back end that KERAS_BACKEND names. `backend/` has a folder for each."""
 
+import collections
 import functools
 import hashlib
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -37,6 +39,7 @@ hypothesis.settings.load_profile("seeded")
 def pytest_addoption(parser):
     parser.addoption("--exhaustive", action="store_true", help="run all of each matrix test")
     parser.addoption("--sample", help="the seed of the matrix tests' sample (default: the commit)")
+    parser.addoption("--cases", type=int, default=0, help="run at most so many cases of each test")
 
 
 def pytest_report_header(config):
@@ -44,22 +47,37 @@ def pytest_report_header(config):
     return f"back end: {BACKEND}; matrix tests: {sample}"
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """Keeps an eighth of a matrix test, and enough more to try each value of a parameter."""
-    if config.getoption("exhaustive"):
-        return
+    """Marks the back end's own tests, before `-m` reads the marks. Then it draws the samples."""
 
     def draw(item):
         return hashlib.sha1(f"{_seed(config)}{item.name}".encode()).digest()[0] / 256
 
+    for item in items:
+        reasons = {mark.kwargs.get("reason") for mark in item.iter_markers("skipif")}
+        if item.path.parent.name == BACKEND or f"for {BACKEND}" in reasons:
+            item.add_marker("own")
+    drawn = sorted(items, key=draw)
+    dropped = set() if config.getoption("exhaustive") else _beyond_an_eighth(drawn, draw)
+    if most := config.getoption("cases"):
+        seen = collections.Counter()
+        for item in (item for item in drawn if item not in dropped):
+            seen[test := item.nodeid.partition("[")[0]] += 1
+            dropped |= {item} if seen[test] > most else set()
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
+
+
+def _beyond_an_eighth(items, draw):
+    """A matrix test keeps an eighth of its cases, and enough more to try each value."""
     tried, dropped = set(), set()
-    for item in sorted((item for item in items if item.get_closest_marker("matrix")), key=draw):
+    for item in (item for item in items if item.get_closest_marker("matrix")):
         values = {(item.function, name, index) for name, index in _values(item)}
         if draw(item) >= 1 / 8 and values <= tried:
             dropped.add(item)
         tried |= values
-    config.hook.pytest_deselected(items=list(dropped))
-    items[:] = [item for item in items if item not in dropped]
+    return dropped
 
 
 def _values(item):
@@ -177,7 +195,11 @@ def native():
     return "native"
 
 
-@pytest.fixture(params=["avx512", "avx2", "baseline"])
+@pytest.fixture(
+    params=["avx512", "avx2", "baseline"]
+    if platform.machine().lower() in ("x86_64", "amd64")
+    else ["neon"]
+)
 def isa(request, native, monkeypatch):
     if request.param not in library.get().instruction_sets:
         pytest.skip(f"this CPU cannot run {request.param}")

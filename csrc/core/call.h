@@ -91,6 +91,13 @@ struct Kernel {
   void (*run)(Call&);
 };
 
+// The instruction set that every processor of this architecture has.
+#if defined(__aarch64__)
+constexpr char kNarrowestTarget[] = "neon";
+#else
+constexpr char kNarrowestTarget[] = "baseline";
+#endif
+
 // The instruction sets that this CPU can run, fastest first.
 const std::vector<std::string>& targets();
 

@@ -16,6 +16,8 @@
 
 #if defined(__x86_64__)
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "core/call.h"
@@ -36,9 +38,9 @@
 
 #define FUSEDNORM_INLINE __attribute__((always_inline))
 
-// Four lanes, with no special instructions: SSE2 on x86-64, NEON on aarch64.
+// Four lanes, with what every such processor has: SSE2 on x86-64, and NEON on aarch64.
 #define FUSEDNORM_VECTOR_BYTES 16
-namespace fusednorm::baseline {
+namespace fusednorm::narrowest {
 namespace {
 #include "core/all.inc"
 #include FUSEDNORM_KERNEL
@@ -72,7 +74,7 @@ FUSEDNORM_END_TARGET
 
 namespace fusednorm {
 [[maybe_unused]] static const bool registered = [] {
-  for (const Kernel& kernel : baseline::kKernels) add_kernel("baseline", kernel);
+  for (const Kernel& kernel : narrowest::kKernels) add_kernel(kNarrowestTarget, kernel);
 #if defined(__x86_64__)
   for (const Kernel& kernel : avx2::kKernels) add_kernel("avx2", kernel);
   for (const Kernel& kernel : avx512::kKernels) add_kernel("avx512", kernel);

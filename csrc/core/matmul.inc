@@ -11,8 +11,28 @@ struct Matrix {
 };
 
 // kTileRows rows of a panel's vectors fill the registers.
-constexpr Index kPanelVectors = kVectorBytes == 64 ? 4 : 2, kTileRows = 6;
+constexpr Index kPanelVectors = kRegisters / 8, kTileRows = 6;
 template <class R> constexpr Index kPanel = kPanelVectors * kLanes<R>;
+
+// sums += row * factor
+template <class R, Index kVectors>
+FUSEDNORM_INLINE inline void add_times(Vec<R> (&sums)[kVectors], const Vec<R> (&row)[kVectors],
+                                       R factor) {
+#if defined(__aarch64__)
+  // NEON multiplies by one lane, where a broadcast would take a vector unit's turn. The barrier keeps
+  // the compiler from loading all of a tile's factors at once, for which no registers are left.
+  if constexpr (std::is_same_v<R, float>) {
+#pragma GCC unroll 4
+    for (Index v = 0; v < kVectors; ++v) {
+      asm volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sums[v]) : "w"(row[v]), "w"(factor));
+    }
+    asm volatile("" : : : "memory");
+    return;
+  }
+#endif
+#pragma GCC unroll 4
+  for (Index v = 0; v < kVectors; ++v) sums[v] += splat(factor) * row[v];
+}
 
 // Up to kPanel columns of a right operand, rearranged to lie row after row in whole vectors.
 template <class R>
@@ -92,11 +112,12 @@ struct Panel {
     Vec<R> sums[kRows][kVectors] = {};
     const R* right = data;
     for (Index k = 0, count = depth; k < count; ++k, right += kVectors * kLanes<R>) {
+      Vec<R> row[kVectors];
+#pragma GCC unroll 4
+      for (Index v = 0; v < kVectors; ++v) row[v] = load(right + v * kLanes<R>);
 #pragma GCC unroll 8
       for (Index i = 0; i < kRows; ++i) {
-        const Vec<R> factor = splat(left.data[i * left.row + k * left.column]);
-#pragma GCC unroll 4
-        for (Index v = 0; v < kVectors; ++v) sums[i][v] += factor * load(right + v * kLanes<R>);
+        add_times(sums[i], row, left.data[i * left.row + k * left.column]);
       }
     }
     const Index last = width - (kVectors - 1) * kLanes<R>;

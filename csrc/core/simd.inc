@@ -2,6 +2,11 @@
 // Half-precision types are widened in registers; all arithmetic is in Real<T>.
 
 constexpr int kVectorBytes = FUSEDNORM_VECTOR_BYTES;
+#if FUSEDNORM_VECTOR_BYTES == 64 || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
 
 typedef float Floats __attribute__((vector_size(kVectorBytes)));
 typedef double Doubles __attribute__((vector_size(kVectorBytes)));
@@ -52,10 +57,12 @@ FUSEDNORM_INLINE inline __m256i first_words(Index count) {
 }
 #endif
 
+// Without masked moves it goes lane by lane. A copy through memory would stall the load after it.
 template <class V>
 FUSEDNORM_INLINE inline V load_bits(const void* from, Index lanes) {
   V v{};
-  const Index bytes = lanes * sizeof v[0];
+  using Lane = std::decay_t<decltype(v[0])>;
+  [[maybe_unused]] const Index bytes = lanes * sizeof(Lane);
 #if FUSEDNORM_VECTOR_BYTES == 64
   if constexpr (sizeof v == 64) return (V)_mm512_maskz_loadu_epi8((1ull << bytes) - 1, from);
   else return (V)_mm256_maskz_loadu_epi8((1u << bytes) - 1, from);
@@ -64,13 +71,17 @@ FUSEDNORM_INLINE inline V load_bits(const void* from, Index lanes) {
     return (V)_mm256_maskload_ps(static_cast<const float*>(from), first_words(bytes / 4));
   }
 #endif
-  std::memcpy(&v, from, bytes);
+#pragma GCC unroll 8
+  for (Index i = 0; i < Index{sizeof v / sizeof(Lane)}; ++i) {
+    if (i < lanes) v[i] = load_bits<Lane>(static_cast<const Lane*>(from) + i, Full{});
+  }
   return v;
 }
 
 template <class V>
 FUSEDNORM_INLINE inline void store_bits(void* to, V v, Index lanes) {
-  const Index bytes = lanes * sizeof v[0];
+  using Lane = std::decay_t<decltype(v[0])>;
+  [[maybe_unused]] const Index bytes = lanes * sizeof(Lane);
 #if FUSEDNORM_VECTOR_BYTES == 64
   if constexpr (sizeof v == 64) return _mm512_mask_storeu_epi8(to, (1ull << bytes) - 1, (__m512i)v);
   else return _mm256_mask_storeu_epi8(to, (1u << bytes) - 1, (__m256i)v);
@@ -79,7 +90,10 @@ FUSEDNORM_INLINE inline void store_bits(void* to, V v, Index lanes) {
     return _mm256_maskstore_ps(static_cast<float*>(to), first_words(bytes / 4), (__m256)v);
   }
 #endif
-  std::memcpy(to, &v, bytes);
+#pragma GCC unroll 8
+  for (Index i = 0; i < Index{sizeof v / sizeof(Lane)}; ++i) {
+    if (i < lanes) store_bits(static_cast<Lane*>(to) + i, Lane{v[i]}, Full{});
+  }
 }
 
 // ---- Half precision. Narrowing rounds to the nearest, ties to even.
@@ -89,6 +103,8 @@ FUSEDNORM_INLINE inline Floats widen(Shorts bits, Half) {
   return (Floats)_mm512_maskz_cvtph_ps(0xffff, (__m256i)bits);
 #elif FUSEDNORM_VECTOR_BYTES == 32
   return (Floats)_mm256_cvtph_ps((__m128i)bits);
+#elif defined(__aarch64__)
+  return (Floats)vcvt_f32_f16((float16x4_t)bits);
 #else
   const Words word = __builtin_convertvector(bits, Words);
   const Ints size = (Ints)(word & 0x7fff);
@@ -104,6 +120,8 @@ FUSEDNORM_INLINE inline Shorts narrow(Floats v, Half) {
   return (Shorts)_mm512_maskz_cvtps_ph(0xffff, (__m512)v, _MM_FROUND_TO_NEAREST_INT);
 #elif FUSEDNORM_VECTOR_BYTES == 32
   return (Shorts)_mm256_cvtps_ph((__m256)v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__)
+  return (Shorts)vcvt_f16_f32((float32x4_t)v);
 #else
   const Words bits = (Words)v & 0x7fffffff;
   const Floats size = (Floats)bits;
@@ -158,7 +176,12 @@ using Flag = std::uint8_t;
 // Zero in each lane whose flag is false.
 template <class R, class Lanes>
 FUSEDNORM_INLINE inline Vec<R> load_flags(const Flag* from, Lanes lanes) {
-  if constexpr (!std::is_same_v<Lanes, Full>) {
+  if constexpr (!std::is_same_v<Lanes, Full> && kVectorBytes == 16) {
+    Vec<R> flags{};
+#pragma GCC unroll 4
+    for (Index i = 0; i < kLanes<R>; ++i) flags[i] = i < lanes ? from[i] : 0;
+    return flags;
+  } else if constexpr (!std::is_same_v<Lanes, Full>) {
     Flag padded[kMaxLanes] = {};
     std::memcpy(padded, from, lanes);
     return load_flags<R>(padded, Full{});

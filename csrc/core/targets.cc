@@ -27,7 +27,7 @@ const std::vector<std::string>& targets() {
     // Every CPU with AVX2 has F16C, which older compilers cannot ask for.
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found->push_back("avx2");
 #endif
-    found->push_back("baseline");
+    found->push_back(kNarrowestTarget);
     return found;
   }();
   return *supported;
@@ -38,7 +38,7 @@ void add_kernel(const char* target, Kernel kernel) { kernels()[{target, kernel.n
 std::vector<std::string> kernel_names() {
   std::vector<std::string> names;
   for (const auto& [key, kernel] : kernels()) {
-    if (key.first == "baseline") names.push_back(kernel.name);
+    if (key.first == kNarrowestTarget) names.push_back(kernel.name);
   }
   return names;
 }

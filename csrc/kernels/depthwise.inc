@@ -107,7 +107,7 @@ struct Tap {
 };
 
 // Outputs that share a turn of the loop over the taps.
-constexpr Index kRunLength = kVectorBytes == 64 ? 8 : 6;
+constexpr Index kRunLength = kRegisters == 32 ? 8 : 6;
 
 // results[i] = the sum over the taps of weight * plane[start + i].
 // For a gradient, it also adds the sum over i of old results[i] * plane[start + i] to `dweights`.

@@ -1,5 +1,6 @@
 """How many CPUs this process may really use."""
 
+import ctypes
 import functools
 import math
 import os
@@ -19,8 +20,24 @@ def available(root: Path = Path("/")) -> int:
 
 @functools.cache
 def quota(root: Path = Path("/")) -> int:
-    """The limit that a container sets, whichever cores the process may run on."""
-    return min(_quotas(root), default=sys.maxsize)
+    """The limit that holds whichever cores the process may run on."""
+    return min([*_quotas(root), *_fast_cores(root)], default=sys.maxsize)
+
+
+def _fast_cores(root: Path) -> Iterator[int]:
+    """How many cores have at least half the speed of the fastest, where the system tells.
+
+    Each thread gets several tasks, and takes over those of a slower one. But a core that is slower
+    still would be in the middle of one task long after the others have done all the rest.
+    """
+    if sys.platform == "darwin":
+        count, size = ctypes.c_int(), ctypes.c_size_t(ctypes.sizeof(ctypes.c_int))
+        answer = ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0)
+        if ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.logicalcpu", *answer) == 0:
+            yield count.value
+    files = (root / "sys/devices/system/cpu").glob("cpu*/cpu_capacity")
+    if speeds := [int(file.read_text()) for file in files]:
+        yield sum(2 * speed >= max(speeds) for speed in speeds)
 
 
 def _quotas(root: Path) -> Iterator[int]:

@@ -5,6 +5,7 @@ import functools
 import itertools
 import os
 import struct
+import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
@@ -12,10 +13,8 @@ from typing import NamedTuple
 ISA_VARIABLE = "KERAS_FUSEDNORM_ISA"
 LIBRARY_VARIABLE = "KERAS_FUSEDNORM_LIBRARY"
 
-_CURE = (
-    "install a C++17 compiler (g++ or clang++) and reinstall this package with "
-    "`pip install --force-reinstall --no-deps --no-cache-dir`"
-)
+_CURE = "reinstall this package with `pip install --force-reinstall --no-deps --no-cache-dir`"
+_PACKAGE = Path(__file__).parent.parent
 
 
 class Library(NamedTuple):
@@ -26,10 +25,15 @@ class Library(NamedTuple):
 
 def _load() -> Library | str:
     """The library, or why there is none."""
-    bundled = sorted(Path(__file__).parent.parent.glob("_kernels*.so"))
-    path = os.environ.get(LIBRARY_VARIABLE) or (str(bundled[0]) if bundled else None)
+    bundled = _PACKAGE / ("_kernels.dll" if sys.platform == "win32" else "_kernels.abi3.so")
+    path = os.environ.get(LIBRARY_VARIABLE) or (str(bundled) if bundled.exists() else None)
     if path is None:
-        return f"the native kernels were not compiled when this package was installed ({_CURE})"
+        excuse = _PACKAGE / "_kernels.txt"  # setup.py writes it.
+        cause = f": {excuse.read_text('utf-8')}" if excuse.exists() else ""
+        return (
+            f"the native kernels were not compiled when this package was installed{cause} (mend "
+            f"that, and {_CURE})"
+        )
     try:
         functions = ctypes.CDLL(path)
         functions.fusednorm_run.restype = ctypes.c_char_p

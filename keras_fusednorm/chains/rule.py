@@ -92,6 +92,23 @@ class Call:
             return "the framework is faster on a processor without AVX2"
         return None
 
+    def why_plain_product_stays(self) -> str | None:
+        """On ARM a framework may reach a matrix unit, so a kernel must save a pass over memory."""
+        if self.choices.engine == "native" or library.instruction_set() != "neon":
+            return None
+        waiting = self.x.pending
+        has_work_before = (
+            waiting.norm or waiting.padding or waiting.activation != activations.LINEAR
+        )
+        has_work_after = self.own_activation()[0] != activations.LINEAR
+        if (
+            has_work_before
+            or has_work_after
+            or self.may_wait_for((keras.layers.BatchNormalization,))
+        ):
+            return None
+        return "on ARM the framework keeps a plain product"
+
 
 class Rule:
     """What one family of layers adds to a pending value, or how its kernel takes one in."""

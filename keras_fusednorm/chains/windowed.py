@@ -71,7 +71,10 @@ class WindowedCall:
             return why
         if self.geometry.channel_axis == 1:
             return "the framework is faster with channels first"
-        return self._bare_op().why_slower(self._images_shape, self._kernel_shape)
+        op = self._bare_op()
+        if op.is_plain_product(self._kernel_shape) and (why := call.why_plain_product_stays()):
+            return why
+        return op.why_slower(self._images_shape, self._kernel_shape)
 
     def reading(self, x: Value) -> "WindowedCall":
         self.before = self._take(x)

@@ -5,6 +5,7 @@ import locale
 import os
 import shutil
 import subprocess
+import sys
 
 import keras
 import numpy as np
@@ -317,7 +318,7 @@ def test_a_locale_with_a_decimal_comma(tmp_path, monkeypatch):
 
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv(library.ISA_VARIABLE, "mmx")
-    with pytest.raises(ValueError, match="baseline"):
+    with pytest.raises(ValueError, match=library.get().instruction_sets[-1]):
         kf.ops.batch_norm(ops.ones((2, 3)))
 
 
@@ -348,6 +349,17 @@ def test_the_cpu_quota_is_respected(membership, files, limit, tmp_path, monkeypa
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert cpus.available(tmp_path) == limit
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the others have no such files")
+@pytest.mark.parametrize(
+    ("speeds", "count"), [([1024] * 4 + [300] * 4, 4), ([1024] * 4 + [600] * 8, 12)]
+)
+def test_cores_of_under_half_the_speed_are_not_counted(speeds, count, tmp_path):
+    for index, speed in enumerate(speeds):
+        (folder := tmp_path / f"sys/devices/system/cpu/cpu{index}").mkdir(parents=True)
+        (folder / "cpu_capacity").write_text(f"{speed}\n")
+    assert cpus.quota(tmp_path) == count
 
 
 @pytest.mark.slow

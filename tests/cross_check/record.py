@@ -1,5 +1,6 @@
 """Writes a call of each kernel, with its results, for replay.cc: `record.py FILE`."""
 
+import re
 import struct
 import sys
 
@@ -9,7 +10,7 @@ from keras import ops
 import keras_fusednorm as kf
 from keras_fusednorm.backend import backend, library
 from tests.backend.test_native import workload
-from tests.helpers import normal, tensor
+from tests.helpers import ROOT, normal, tensor
 
 DTYPES = ["float32", "float64", "float16", "bfloat16", "bool"]  # As `DType` in csrc/core/call.h.
 
@@ -18,11 +19,12 @@ def numbers(*values):
     return struct.pack(f"{len(values)}q", *values)
 
 
-def record(file, call):
+def record(file, call, seen):
     def recording(name, inputs, outputs, settings):
         results = call(name, inputs, outputs, settings)
+        seen.add(name)
         fields = library.signature(name, inputs, outputs, settings, 3).split(";")
-        signature = ";".join([name, "baseline", *fields[2:]]).encode()
+        signature = ";".join([name, "neon", *fields[2:]]).encode()
         file.write(numbers(len(signature)) + signature + numbers(len(inputs), len(results)))
         for value in map(ops.convert_to_numpy, [*inputs.values(), *results.values()]):
             file.write(numbers(value.nbytes) + value.tobytes())
@@ -33,9 +35,14 @@ def record(file, call):
 
 
 if __name__ == "__main__":
+    seen = set()
     with open(sys.argv[1], "wb") as file:
-        backend.call_kernel = record(file, backend.call_kernel)
+        backend.call_kernel = record(file, backend.call_kernel, seen)
         workload()(0)
         for dtype in ("float16", "bfloat16"):
-            x = tensor(np.geomspace(1e-4, 1e4, 4096).reshape(-1, 8), dtype)
-            kf.ops.rms_norm(x, normal(8))
+            x = tensor(np.geomspace(1e-4, 1e4, 4097).reshape(-1, 17), dtype)
+            kf.ops.rms_norm(x, normal(17))
+    tables = "".join(path.read_text() for path in (ROOT / "csrc" / "kernels").glob("*.inc"))
+    tables = "".join(re.findall(r"kKernels.*?\};", tables, re.DOTALL))
+    kernels = set(re.findall(r'"(\w+)"', tables))
+    assert kernels and seen == kernels, f"No call of {kernels - seen} was recorded."

@@ -312,8 +312,25 @@ def test_auto_leaves_a_layer_to_the_framework_where_that_wins(ran, monkeypatch):
         assert "small" in row_of((4, 4, 3), conv()).note
         assert "narrow" in row_of((16, 16, 32), conv(groups=4)).note
     assert "half precision" in row_of((16, 16, 32), conv(dtype="mixed_bfloat16")).note
-    monkeypatch.setenv(library.ISA_VARIABLE, "baseline")
+    monkeypatch.setattr(library, "instruction_set", lambda: "baseline")
     assert "AVX2" in row_of((16, 16, 32), conv()).note
+
+
+@pytest.mark.parametrize(
+    ("parts", "engine"),
+    [
+        (lambda: [layers.Conv2D(64, 3)], "native"),
+        (lambda: [layers.Conv2D(64, 1, activation="relu")], "native"),
+        (lambda: [layers.Conv2D(64, 1), layers.BatchNormalization()], "native"),
+        (lambda: [layers.MaxPooling2D()], "native"),
+        (lambda: [layers.Conv2D(64, 1)], "stock"),
+        (lambda: [layers.Conv2D(64, 3, 2)], "stock"),
+        (lambda: [layers.Dense(1024)], "stock"),
+    ],
+)
+def test_on_arm_auto_takes_what_saves_arithmetic_or_passes(parts, engine, monkeypatch):
+    monkeypatch.setattr(library, "instruction_set", lambda: "neon")
+    assert kf.explain(kf.accelerate(stack((32, 32, 32), *parts()))).rows[0].engine == engine
 
 
 def test_inside_time_distributed():

@@ -52,7 +52,7 @@ class Dense(Rule):
             return Declined()
         if not call.is_in_own_dtype():
             return Declined("it computes in another dtype")
-        if why := call.why_framework_wins(engine):
+        if why := call.why_framework_wins(engine) or call.why_plain_product_stays():
             return Declined(why)
         kernel = arguments.as_tensor(layer.kernel, arguments.at_least_float32(call.x.dtype))
         sizes = tuple(kernel.shape[axis] for axis in product.order)

@@ -12,11 +12,16 @@ _LEAST_WORK = 50_000  # Multiply-adds for one image. Below this, the cost of a c
 # The same for a dense layer. TensorFlow's own product is the easiest to beat.
 _LEAST_DENSE_WORK = {"tensorflow": 700_000, "jax": 4_000_000, "torch": 16_000_000}
 _NARROWEST_GROUP = 8  # Fewer channels leave most of a vector empty.
+_WINOGRADS_SIZES = ((3, 3), (5, 5), (1, 3), (1, 5))  # As in csrc/kernels/conv/winograd.inc.
 
 
 @dataclasses.dataclass(frozen=True)
 class Conv(ConvSettings):
     kernel, formulas, name = kernel, formulas, "convolution"
+
+    def is_plain_product(self, kernel: Shape) -> bool:
+        is_dense = all(each.stride == each.dilation == 1 for each in (self.rows, self.columns))
+        return not (self.winograd and is_dense and tuple(kernel[:2]) in _WINOGRADS_SIZES)
 
     def why_slower(self, shape: Shape, kernel: Shape) -> str | None:
         if self.groups > 1 and min(kernel[2], kernel[3] // self.groups) < _NARROWEST_GROUP:

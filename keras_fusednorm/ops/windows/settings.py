@@ -73,6 +73,10 @@ class Windowed(Op):
     def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
         raise NotImplementedError
 
+    def is_plain_product(self, kernel: Shape) -> bool:
+        """Whether its kernel would do just the multiplications that the framework does."""
+        return False
+
     def why_slower(self, shape: Shape, kernel: Shape) -> str | None:
         """Why "auto" leaves these shapes to the framework. The batch's size has no say."""
         return None
