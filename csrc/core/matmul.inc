@@ -95,7 +95,8 @@ struct Panel {
   }
 
   template <Index kRows, Index kVectors>
-  void multiply_tile(const Matrix<R> left, Index rows, R* product, Index pitch, bool add) const {
+  FUSEDNORM_INLINE void multiply_tile(const Matrix<R>& left, Index rows, R* product, Index pitch,
+                                      bool add) const {
     if constexpr (kRows > 1) {
       if (rows < kRows) return multiply_tile<kRows - 1, kVectors>(left, rows, product, pitch, add);
     }
@@ -104,10 +105,25 @@ struct Panel {
         return multiply_tile<kRows, kVectors - 1>(left, rows, product, pitch, add);
       }
     }
+    fill_tile<kRows, kVectors>(left, product, pitch, add);
+  }
+
+  // Hides where a pointer came from. GCC would work out every address of the tile before the loop,
+  // and keep them on the stack, which shows when the loop is short.
+  FUSEDNORM_INLINE static R* opaque(R* pointer) {
+    asm volatile("" : "+r"(pointer));
+    return pointer;
+  }
+
+  template <Index kRows, Index kVectors>
+  __attribute__((noinline)) void fill_tile(const Matrix<R>& operand, R* product, Index pitch,
+                                           bool add) const {
+    const Matrix<R> left = operand;
+    R* line = product;
 #pragma GCC unroll 8
-    for (Index i = 0; i < kRows; ++i) {
+    for (Index i = 0; i < kRows; ++i, line = opaque(line + pitch)) {
 #pragma GCC unroll 4
-      for (Index v = 0; v < kVectors; ++v) prefetch(product, i * pitch + v * kLanes<R>);
+      for (Index v = 0; v < kVectors; ++v) prefetch(line, v * kLanes<R>);
     }
     Vec<R> sums[kRows][kVectors] = {};
     const R* right = data;
@@ -121,11 +137,12 @@ struct Panel {
       }
     }
     const Index last = width - (kVectors - 1) * kLanes<R>;
+    line = opaque(product);
 #pragma GCC unroll 8
-    for (Index i = 0; i < kRows; ++i) {
+    for (Index i = 0; i < kRows; ++i, line += pitch) {
 #pragma GCC unroll 4
       for (Index v = 0; v < kVectors; ++v) {
-        R* to = product + i * pitch + v * kLanes<R>;
+        R* to = line + v * kLanes<R>;
         if (v < kVectors - 1 || last == kLanes<R>) {
           store(to, add ? sums[i][v] + load(to) : sums[i][v]);
         } else {

@@ -2,6 +2,10 @@
 #include <algorithm>
 #include <map>
 
+#if defined(__x86_64__)
+#include <cpuid.h>
+#endif
+
 #include "core/call.h"
 
 namespace fusednorm {
@@ -13,19 +17,43 @@ auto& kernels() {
   return *all;
 }
 
+#if defined(__x86_64__)
+// `__builtin_cpu_supports` relies on the compiler's runtime, and Zig's answers no to everything.
+struct Features {
+  unsigned basic = 0, extended = 0, saved_registers = 0;
+
+  Features() {
+    unsigned unused;
+    __get_cpuid(1, &unused, &unused, &basic, &unused);
+    __get_cpuid_count(7, 0, &unused, &extended, &unused, &unused);
+    if (basic & bit_OSXSAVE) asm("xgetbv" : "=a"(saved_registers), "=d"(unused) : "c"(0));
+  }
+};
+
+bool has_all(unsigned bits, unsigned wanted) { return (bits & wanted) == wanted; }
+
+// The system must also save those registers when it switches between threads.
+bool has_avx2() {
+  const Features cpu;
+  return has_all(cpu.basic, bit_AVX | bit_FMA | bit_F16C) && has_all(cpu.extended, bit_AVX2) &&
+         has_all(cpu.saved_registers, 0x06);
+}
+
+bool has_avx512() {
+  const Features cpu;
+  return has_avx2() && has_all(cpu.saved_registers, 0xe6) &&
+         has_all(cpu.extended, bit_AVX512F | bit_AVX512BW | bit_AVX512VL | bit_AVX512DQ);
+}
+#endif
+
 }  // namespace
 
 const std::vector<std::string>& targets() {
   static const auto* const supported = [] {
     auto* found = new std::vector<std::string>;
 #if defined(__x86_64__)
-    __builtin_cpu_init();
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-        __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq")) {
-      found->push_back("avx512");
-    }
-    // Every CPU with AVX2 has F16C, which older compilers cannot ask for.
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found->push_back("avx2");
+    if (has_avx512()) found->push_back("avx512");
+    if (has_avx2()) found->push_back("avx2");
 #endif
     found->push_back(kNarrowestTarget);
     return found;

@@ -1,8 +1,10 @@
 """Writes a model in the format that a name asks for: whole, or not at all."""
 
+import contextlib
 import difflib
 import io
 import os
+import shutil
 import zipfile
 from collections.abc import Callable
 from pathlib import Path
@@ -84,6 +86,8 @@ def _safetensors(state: dict[str, np.ndarray], path: Path) -> None:
 def _checkpoint(model: keras.Model, path: Path) -> None:
     import tensorflow as tf
 
+    from keras_fusednorm.weights.readers import bundle
+
     checkpoint = tf.train.Checkpoint(model=model)
     checkpoint.save_counter.assign(1)  # `restore` expects one, as `save` would write.
     reached = {id(found) for found in tf.train.TrackableView(checkpoint).descendants()}
@@ -92,6 +96,10 @@ def _checkpoint(model: keras.Model, path: Path) -> None:
             f"Keras leaves {listed(lost)} out of a tf.train.Checkpoint. Convert to NAME.weights.h5."
         )
     try:
-        checkpoint.write(str(path))
+        with contextlib.ExitStack() as stack:
+            prefix = bundle.plain_prefix(stack) if bundle.is_beyond_tensorflow(path) else path
+            checkpoint.write(str(prefix))
+            for file in list(prefix.parent.iterdir()) if prefix != path else ():
+                shutil.move(file, f"{path}{file.name.removeprefix(prefix.name)}")
     except tf.errors.OpError as error:
         raise OSError(error.message) from error

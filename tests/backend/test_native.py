@@ -134,6 +134,7 @@ def test_inputs_are_never_overwritten(run, kind):
 
 @pytest.mark.slow
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="the others' own threads do not survive a fork")
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="Windows has no fork")
 def test_after_fork():
     result = python(
         """
@@ -159,7 +160,8 @@ def test_after_fork():
 @pytest.mark.slow
 @pytest.mark.huge
 @pytest.mark.skipif(
-    BACKEND != "torch" or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 << 30,
+    (BACKEND, sys.platform) != ("torch", "linux")
+    or os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") < 20 << 30,
     reason="needs 20 GB of memory, and one back end is enough",
 )
 def test_more_than_two_to_the_31_elements():
@@ -316,6 +318,12 @@ def test_a_locale_with_a_decimal_comma(tmp_path, monkeypatch):
     assert_close(*results)
 
 
+def test_the_instruction_sets_are_those_that_numpy_finds():
+    features = np._core._multiarray_umath.__cpu_features__
+    found = [name for name, key in (("avx512", "AVX512_SKX"), ("avx2", "AVX2")) if features[key]]
+    assert list(library.get().instruction_sets[:-1]) == found
+
+
 def test_an_unknown_instruction_set(monkeypatch):
     monkeypatch.setenv(library.ISA_VARIABLE, "mmx")
     with pytest.raises(ValueError, match=library.get().instruction_sets[-1]):
@@ -380,4 +388,4 @@ def test_without_the_library_another_engine_runs_after_one_warning(tmp_path):
         KERAS_FUSEDNORM_LIBRARY=str(tmp_path / "absent.so"),
     )
     assert result.stdout.split() == ["cudnn" if BACKEND == "torch" else "xla", "stock"]
-    assert result.stderr.count("install a C++17 compiler") == 1
+    assert result.stderr.count("reinstall this package") == 1

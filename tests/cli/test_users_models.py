@@ -1,5 +1,6 @@
 """The commands take the models that people have, in a process that has imported nothing yet."""
 
+import os
 import shlex
 import subprocess
 import sys
@@ -120,6 +121,7 @@ def test_a_near_miss_of_an_ending(cli, name):
     assert "must end in" in cli("convert", "m.keras", name, status=1)
 
 
+@pytest.mark.skipif(os.name == "nt", reason="Windows has no such modes, and few may make links")
 def test_force_keeps_the_mode_and_follows_a_link(cli, tmp_path):
     (model := stack((3,), layers.Dense(2))).save("m.keras")
     (tmp_path / "store").mkdir()
@@ -128,6 +130,25 @@ def test_force_keeps_the_mode_and_follows_a_link(cli, tmp_path):
     cli("convert", "m.keras", link, "--force")
     assert link.is_symlink() and real.stat().st_mode & 0o777 == 0o600
     assert_close(kf.load_model(real)(np.ones((1, 3))), model(np.ones((1, 3))))
+
+
+@pytest.mark.parametrize("ending", [".keras", ".weights.h5", ""])
+def test_a_path_with_accents_and_brackets_is_written_twice_and_read(cli, tmp_path, ending):
+    if not ending and keras.backend.backend() != "tensorflow":
+        pytest.skip("only TensorFlow writes its checkpoints")
+    (model := stack((3,), layers.Dense(2))).save("m.keras")
+    for _ in range(2):
+        cli("convert", "m.keras", path := tmp_path / "José [2]" / f"模型{ending}", "--force")
+    kf.load_weights(other := stack((3,), layers.Dense(2)), path)
+    assert_close(other.get_weights(), model.get_weights())
+
+
+@pytest.mark.slow
+@pytest.mark.portable
+def test_a_console_that_is_not_utf_8():
+    stack((3,), layers.Dense(2, name="模型")).save("m.keras")
+    code = "import keras_fusednorm_launcher as k; k.main(['inspect', 'm.keras'])"
+    assert r"\u6a21\u578b" in python(code, PYTHONIOENCODING="cp1252").stdout
 
 
 def test_bench_says_in_one_line_what_it_cannot_time(cli):

@@ -3,6 +3,9 @@
 import contextlib
 import functools
 import math
+import os
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -61,14 +64,33 @@ def read(prefix: Path, forget_bias: float | None, stack: contextlib.ExitStack) -
     )
 
 
+def is_beyond_tensorflow(path: Path) -> bool:
+    """It takes a path for a pattern. On Windows it does not, but opens only ASCII ones."""
+    if sys.platform == "win32":
+        return not str(path.resolve()).isascii()
+    return bool(set(str(path)) & set("[]*?\\"))
+
+
+def plain_prefix(stack: contextlib.ExitStack) -> Path:
+    """One in a temporary folder, which TensorFlow can open."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+    if is_beyond_tensorflow(Path(folder)):
+        raise CheckpointError(
+            "TensorFlow can open neither this path nor the temporary folder. Move the checkpoint, "
+            "or set TMPDIR, to a folder whose path has only ASCII letters and digits."
+        )
+    return Path(folder, "checkpoint")
+
+
 def _literal(prefix: Path, files: list[Path], stack: contextlib.ExitStack) -> str:
-    """TensorFlow takes a path for a pattern, so one with brackets is reached through links."""
-    if not set(str(prefix)) & set("[]*?\\"):
+    if not is_beyond_tensorflow(prefix):
         return str(prefix)
-    alias = f"{stack.enter_context(tempfile.TemporaryDirectory())}/checkpoint"
+    alias = plain_prefix(stack)
+    # Windows lets only some users make links.
+    place = shutil.copyfile if sys.platform == "win32" else os.symlink
     for file in files:
-        Path(f"{alias}{file.name.removeprefix(prefix.name)}").symlink_to(file.resolve())
-    return alias
+        place(file.resolve(), f"{alias}{file.name.removeprefix(prefix.name)}")
+    return str(alias)
 
 
 def _read(reader: Any, key: str) -> np.ndarray:
