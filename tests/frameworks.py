@@ -4,6 +4,7 @@ import contextlib
 import contextvars
 
 import keras
+import numpy as np
 import pytest
 
 BACKEND = keras.backend.backend()
@@ -22,6 +23,11 @@ _op_by_op = contextvars.ContextVar("op_by_op", default=False)
 
 def only_on(name):
     return pytest.mark.skipif(name != BACKEND, reason=f"for {name}")
+
+
+def since_keras(version, reason):
+    is_older = np.lib.NumpyVersion(keras.__version__) < version
+    return pytest.mark.skipif(is_older, reason=f"on an older Keras {reason}")
 
 
 def lacks_onednn():

@@ -294,7 +294,7 @@ def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
 def test_each_tensor_is_checked_against_the_others(valid_calls):
     for name, inputs, outputs, settings in valid_calls:
         for key in list(inputs)[len(inputs) == 1 :]:
-            if (name, key) == ("recurrent_weight_gradients", "x"):
+            if (name, key) in (("recurrent_weight_gradients", "x"), ("attention_forward", "value")):
                 continue  # It alone says how many features there are.
             longer = ops.concatenate([inputs[key]] * 2, -1)
             assert not attempt(name, inputs | {key: longer}, outputs, settings), (name, key)

@@ -11,7 +11,7 @@ from keras import layers, ops
 import keras_fusednorm as kf
 from keras_fusednorm.backend import backend
 from keras_fusednorm.cli.bench import networks
-from tests.frameworks import BACKEND
+from tests.frameworks import BACKEND, since_keras
 from tests.helpers import array, assert_close, normal, scramble, stack
 
 pytestmark = pytest.mark.usefixtures("native")
@@ -189,6 +189,7 @@ def test_a_gradient_at_an_inner_value(monkeypatch):
 
 
 @pytest.mark.skipif(BACKEND != "torch", reason="only there does a step's memory hang on Python")
+@since_keras("3.16.0", "the stock model leaves them too")
 @pytest.mark.parametrize("functional", [True, False])
 def test_a_step_leaves_no_tensor_for_the_collector(functional, monkeypatch):
     model = kf.accelerate(networks.inverted_residual((6, 6, 3), functional), "native")

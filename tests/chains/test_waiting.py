@@ -5,7 +5,7 @@ import pytest
 from keras import layers, ops
 
 import keras_fusednorm as kf
-from tests.frameworks import only_on
+from tests.frameworks import only_on, since_keras
 from tests.helpers import array, assert_close, python, scramble, stack, with_gradients
 from tests.models import functional
 
@@ -68,6 +68,7 @@ def test_a_sibling_that_changes_its_input_in_place(first, sibling):
     ],
     ids=["conv", "depthwise"],
 )
+@since_keras("3.16.0", "the stock model raises")
 def test_a_spectrally_normalized_critic_sees_two_batches_before_one_backward_pass(make, x):
     def body(x):
         for _ in range(2):

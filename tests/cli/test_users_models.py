@@ -147,7 +147,7 @@ def test_a_path_with_accents_and_brackets_is_written_twice_and_read(cli, tmp_pat
 @pytest.mark.portable
 def test_a_console_that_is_not_utf_8():
     stack((3,), layers.Dense(2, name="模型")).save("m.keras")
-    code = "import keras_fusednorm_launcher as k; k.main(['inspect', 'm.keras'])"
+    code = "import keras_fusednorm_launcher as k; k.main(['explain', 'm.keras'])"
     assert r"\u6a21\u578b" in python(code, PYTHONIOENCODING="cp1252").stdout
 
 

@@ -152,8 +152,11 @@ def _xla_threads() -> int:
 
 @functools.cache
 def _max_pool_of_nan(size: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> float:
-    """XLA has several kernels for it, which differ in this. So it is asked."""
-    images = np.full((2, *(4 * n for n in size), 16), np.nan, dtype)
+    """XLA has several kernels for it, which differ in this. So it is asked.
+
+    A tiny tensor gets yet another kernel, so this one is large enough to be a usual case.
+    """
+    images = np.full((2, *(16 * n for n in size), 32), np.nan, dtype)
     with jax.ensure_compile_time_eval():
         pooled = keras.ops.max_pool(images, size, strides, data_format="channels_last")
         return float(np.asarray(pooled).flat[0])
