@@ -237,9 +237,22 @@ def test_a_new_head_is_proved_up_to_that_head(head):
 
     report = kf.load_weights(port(**changes()), convnet(), strict=False, example=IMAGES)
     assert report.proved and len(report.missing) == 2 * head
+    assert "does not compute 'global_max_pooling2d" in report.unchecked
     with pytest.raises(kf.CheckpointError, match="between layer 'norm' and layer 'second'"):
         wrong = port(**changes(relu=layers.ELU()))
         kf.load_weights(wrong, convnet(), strict=False, example=IMAGES)
+
+
+@pytest.mark.parametrize("gate_first", [True, False])
+def test_layers_that_read_the_same_and_a_module_that_never_runs(gate_first):
+    def gated(x):
+        gate, value = [layers.Dense(4)(x), layers.Dense(4)(x)][:: 1 if gate_first else -1]
+        return ops.silu(gate) * value
+
+    parts = {name: nn.Linear(8, 4) for name in ("auxiliary", "value", "gate")}
+    module = Module(lambda m, x: F.silu(m.gate(x)) * m.value(x), **parts)
+    report = kf.load_weights(graph(TOKENS, gated), module, strict=False, example=TOKENS.tolist())
+    assert report.proved and report.left_over == ["auxiliary.weight", "auxiliary.bias"]
 
 
 def test_nothing_is_proved_behind_a_new_stem():

@@ -100,25 +100,22 @@ class Porter:
         """The first that holds, or else the one that gets furthest."""
         inputs = getattr(self.model, "inputs", None) or ()
         runs = running.runs(module, example, [x.name for x in inputs])
-        places = {name: place for place, name in enumerate(runs[0].steps)}
         layers = [dataclasses.replace(s, order="run", series="") for s in self.contents.layers]
-        layers.sort(key=lambda layer: places.get(runs[0].part_for(layer.module or ""), 0))
+        layers.sort(key=lambda layer: runs[0].place_of(layer.module or ""))
         self.contents = dataclasses.replace(self.contents, layers=layers)
+
+        def compare(port: Port) -> Comparison | None:
+            return self._compare(port, example, runs, _tolerance(self.model, module))
 
         failures = []
         for port in self._ports(flatten):
-            for _ in range(len(port.matched.pairs)):
-                comparison = self._compare(port, example, runs, _tolerance(self.model, module))
-                if comparison is None:
-                    port.unchecked = (
-                        "Nothing was proved: the model begins with layers that were not set."
-                    )
-                    return port, None
-                exchange = comparison.misplaced()
-                if exchange is None or (comparison.holds and not comparison.inner_doubts()):
-                    break
-                port.matched = _exchanged(port.matched, *exchange)
-            if comparison is None or comparison.holds:
+            if (comparison := compare(port)) is None:
+                port.unchecked = (
+                    "Nothing was proved: the model begins with layers that were not set."
+                )
+                return port, None
+            port, comparison = _with_better_guesses(port, comparison, compare)
+            if comparison.holds:
                 return port, comparison
             failures.append((port, comparison))
         return max(failures, key=lambda failure: failure[1].reach())
@@ -177,6 +174,25 @@ class Porter:
                 f"The proof does not reach {listed(pair.target.label for pair in rest)}: they did "
                 "not run, or come after a layer that was not set."
             )
+        elif beyond := comparison.beyond_the_proof():
+            port.unchecked = (
+                f"The module does not compute {listed(beyond)}, so the proof ends before."
+            )
+
+
+def _with_better_guesses(
+    port: Port, comparison: Comparison, compare: Callable[[Port], Comparison | None]
+) -> tuple[Port, Comparison]:
+    """Exchanges the weights of layers that were paired on a guess, for as long as that helps."""
+    while not comparison.holds or comparison.inner_doubts():
+        for exchange in comparison.exchanges():
+            other = dataclasses.replace(port, matched=_exchanged(port.matched, *exchange))
+            if (result := compare(other)) and result.progress() > comparison.progress():
+                port, comparison = other, result
+                break
+        else:
+            break
+    return port, comparison
 
 
 def _require(comparison: Comparison, unlike: list[Doubt]) -> None:
@@ -205,17 +221,22 @@ def _exchanged(matched: Matching, first: Pair, second: Pair) -> Matching:
 def _lively(example: Any) -> Any:
     """As arrays. Zeros or ones, as people pass to build a model, would hide most differences."""
 
-    if isinstance(example, Mapping):
-        example = dict(example)  # A tokenizer gives a mapping of its own kind.
-    example = keras.tree.map_structure(
-        lambda x: np.asarray(x.numpy(force=True) if hasattr(x, "detach") else x), example
-    )
+    example = _as_arrays(example)
     arrays = keras.tree.flatten(example)
     # Beside a real input, a constant one may be a mask or an initial state.
     if any(x.size and x.min() != x.max() for x in arrays) or arrays[0].dtype.kind != "f":
         return example
     arrays[0] = (arrays[0] + _noise(arrays[0].shape)).astype(arrays[0].dtype)
     return keras.tree.pack_sequence_as(example, arrays)
+
+
+def _as_arrays(example: Any) -> Any:
+    """A tokenizer gives a mapping of its own kind, and lists of numbers in it."""
+    if isinstance(example, Mapping):
+        return {name: _as_arrays(x) for name, x in example.items()}
+    if isinstance(example, list | tuple) and not all(map(np.isscalar, keras.tree.flatten(example))):
+        return [_as_arrays(x) for x in example]
+    return np.asarray(example.numpy(force=True) if hasattr(example, "detach") else example)
 
 
 def _noise(shape: tuple[int, ...]) -> np.ndarray:

@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import keras
@@ -16,6 +18,8 @@ from keras_fusednorm.weights.pytorch import gaps, watching
 from keras_fusednorm.weights.pytorch.running import Run, Step
 from keras_fusednorm.weights.pytorch.watching import Record, Value, Watched
 
+_MOST_SIBLINGS = 6  # How many layers back an exchange is tried. Each costs a run of the model.
+
 
 class Loaded(NamedTuple):
     """A call of a layer that got weights, and the parts of the module that they came from."""
@@ -28,6 +32,10 @@ class Loaded(NamedTuple):
     @property
     def name(self) -> str:
         return repr(self.record.layer.name)
+
+    @property
+    def counterpart(self) -> str:
+        return f"module {self.first!r}" if self.first else "the module"
 
 
 @dataclasses.dataclass
@@ -94,15 +102,30 @@ class Comparison:
                 return [Doubt("setting", call.record.layer.name, text)]
         return []
 
-    def misplaced(self) -> tuple[Pair, Pair] | None:
-        """Two guesses to exchange: a layer reads what the other one's module does."""
+    def progress(self) -> tuple[int, bool]:
+        return self.reach(), self.holds
+
+    def exchanges(self) -> Iterator[tuple[Pair, Pair]]:
+        """Guesses that may be the wrong way round, at the place where the two sides part."""
         guessed = [call for call in self.loaded if all(pair.paired_by for pair in call.pairs)]
-        for call in (call for call in guessed if not self._has_input_of(call, call.first)):
+        reached = self.loaded[: self.reach() + 1]
+        for call in [call for call in reversed(reached) if call in guessed][:_MOST_SIBLINGS]:
+            # It reads what another module does. Layers with one input, as a gate's are, all do.
             for other in guessed[guessed.index(call) + 1 :]:
-                is_alike = _shapes(call) == _shapes(other)
-                if is_alike and self._has_input_of(call, other.first):
-                    return call.pairs[0], other.pairs[0]
-        return None
+                if _shapes(call) == _shapes(other) and self._has_input_of(call, other.first):
+                    yield call.pairs[0], other.pairs[0]
+
+    def beyond_the_proof(self) -> list[str]:
+        """In a partial port, the last layers, whose results the module does not have."""
+        if not self.is_partial or self._of_outputs <= self.tolerance:
+            return []
+        found = itertools.takewhile(
+            lambda record: all(
+                self._gap(x, self.theirs.values) > self.tolerance for x in record.outputs
+            ),
+            reversed(self.ours.records),
+        )
+        return [repr(record.layer.name) for record in found][::-1]
 
     def explain(self) -> str:
         index = self.reach()
@@ -116,12 +139,12 @@ class Comparison:
         call = self.loaded[index]
         if self._has_input_of(call, call.first):
             return (
-                f"The first layer that differs is {call.name}. It gets the same input as module "
-                f"{call.first!r}, but its {self._difference(call)}. Check its settings."
+                f"The first layer that differs is {call.name}. It gets the same input as "
+                f"{call.counterpart}, but its {self._difference(call)}. Check its settings."
             )
         return (
             f"They part between {after} and layer {call.name}{self._layers_between(start, call)}. "
-            f"That layer gets another input than module {call.first!r}, and its "
+            f"That layer gets another input than {call.counterpart}, and its "
             f"{self._difference(call)}."
         )
 

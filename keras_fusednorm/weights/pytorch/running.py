@@ -41,6 +41,15 @@ class Run:
             name = name.rpartition(".")[0]
         return name
 
+    def place_of(self, name: str) -> int:
+        """In the order of the run. A part that was passed over, while others ran, comes last."""
+        part, names = self.part_for(name), list(self.steps)
+        inner = (
+            other for other in names if other.startswith(f"{part}.".lstrip(".")) and other != part
+        )
+        was_passed_over = part not in self.steps or (part != name and any(inner))
+        return len(names) if was_passed_over else names.index(part)
+
 
 def _channels_first(x: np.ndarray, least_rank: int) -> _Axes:
     rank = x.ndim
