@@ -3,7 +3,6 @@
 from keras_fusednorm import cudnn, engines, ops, testing
 from keras_fusednorm.chains.accelerate import accelerate
 from keras_fusednorm.chains.declared import declare_rms_norm
-from keras_fusednorm.chains.explain import explain
 from keras_fusednorm.engines.override import kernels
 from keras_fusednorm.errors import (
     CheckpointError,
@@ -12,6 +11,7 @@ from keras_fusednorm.errors import (
     OptimizerStateWarning,
     SlowEngineWarning,
 )
+from keras_fusednorm.explaining.explain import explain
 from keras_fusednorm.gradient_normalization import GradientNormalization, normalize_gradients
 from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
 from keras_fusednorm.layers.group_normalization import FusedGroupNormalization

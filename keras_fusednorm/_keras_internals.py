@@ -7,7 +7,7 @@ import collections
 import contextlib
 import functools
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -57,6 +57,30 @@ def raw_value(variable: keras.Variable) -> Any:
     """Its value in its own dtype, whatever the layer around computes in."""
     with _AutocastScope(None):
         return variable.value
+
+
+def stored_variable(layer: keras.Layer, name: str) -> keras.Variable | None:
+    """The variable behind an attribute. Behind `kernel` it lacks LoRA's adapters."""
+    found = vars(layer).get(name, vars(layer).get(f"_{name}"))
+    return (
+        found if isinstance(found, keras.Variable) and not isinstance(found, VariableView) else None
+    )
+
+
+def stored_values(variables: Sequence[keras.Variable]) -> list[Any] | None:
+    """On PyTorch: what their `value` would be, unless some scope has a say in that."""
+    if any(map(_get_global, ("stateless_scope", "autocast_scope", "torch_device"))):
+        return None
+    return [variable._value for variable in variables]
+
+
+def variables_of(model: keras.Model) -> tuple[list[keras.Variable], list[keras.Variable]]:
+    return model.trainable_variables, model.non_trainable_variables
+
+
+def has_its_state(model: keras.Model) -> bool:
+    """On JAX, `fit` takes the values out of a model's variables until it ends."""
+    return bool(getattr(model, "_jax_state_synced", False))
 
 
 def autocast_as(operation: Any) -> contextlib.AbstractContextManager[Any]:
@@ -261,20 +285,31 @@ def shows_call_context() -> bool:
     return seen[-1:] == [True]
 
 
+def accepts(layer: keras.Layer, x: keras.KerasTensor) -> bool:
+    """Whether x fits its `input_spec`."""
+    try:
+        layer._assert_input_compatibility(x)
+    except ValueError:
+        return False
+    return True
+
+
 def is_rematerialized(operation: Any) -> bool:
     return bool(getattr(operation, "_remat_mode", None))
 
 
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
+
 def is_watched(operation: Any) -> bool:
     """Whether PyTorch's hooks, or Keras's calibration, look at this layer's calls."""
-    state = vars(operation)
-    return bool(
-        state.get("_forward_hooks")
-        or state.get("_forward_pre_hooks")
-        or state.get("_backward_hooks")
-        or state.get("_backward_pre_hooks")
-        or state.get("_calibration_capture")
-    )
+    return any(map(vars(operation).get, (*_HOOKS, "_calibration_capture")))
+
+
+def state_views(layer: keras.Layer) -> list[Collection[Any]]:
+    """Live views of a layer's attributes, and of the tables in which PyTorch keeps more of them."""
+    tables = (vars(layer).get(name) for name in (*_HOOKS, "_modules"))
+    return [dict.values(table) for table in (vars(layer), *tables) if table is not None]
 
 
 def methods_set_on(layer: keras.Layer) -> list[str]:
@@ -333,7 +368,8 @@ def training_flag_of(node: Any, wrap: Any) -> Any:
         return training_flag(kwargs)
 
     probe._call_context_args = {"training"}  # type: ignore[attr-defined]
-    return wrap(probe)(**{k: v for k, v in node.arguments.kwargs.items() if k == "training"})
+    given = node.arguments.kwargs if node else {}
+    return wrap(probe)(**{name: value for name, value in given.items() if name == "training"})
 
 
 def functional_of(model: keras.Sequential) -> keras.Model | None:

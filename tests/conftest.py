@@ -17,8 +17,8 @@ import pytest
 import keras_fusednorm as kf
 from keras_fusednorm import engines
 from keras_fusednorm.backend import backend, library
-from keras_fusednorm.chains import report
 from keras_fusednorm.cli.main import main
+from keras_fusednorm.engines import rehearsal
 from tests import frameworks
 from tests.frameworks import BACKEND
 
@@ -118,7 +118,7 @@ def ran(monkeypatch):
         original = getattr(owner, method)
 
         def watched(*arguments):
-            if report.current() is None:  # `explain` only rehearses.
+            if rehearsal.current() is None:  # `explain` only rehearses.
                 note(arguments[0])
             return original(*arguments)
 
@@ -127,6 +127,12 @@ def ran(monkeypatch):
     for name, engine in {**engines._ENGINES, "plain": engines.PLAIN}.items():
         for method in ("run", "run_later"):
             spy(engine, method, lambda op, name=name: found.append((name, op.name)))
+
+    def note_program(op):
+        lines = [line.work for line in getattr(op, "lines", ())]
+        found.extend(("native", each.name) for each in lines if hasattr(each, "name"))
+
+    spy(engines.NATIVE, "forward", note_program)
     spy(backend, "call_kernel", found.kernels.append)
     frameworks.forget_traces()
     return found

@@ -3,7 +3,7 @@
 import keras
 
 import keras_fusednorm as kf
-from keras_fusednorm.chains.walking import walk
+from keras_fusednorm.walking import walk
 from tests.helpers import assert_close, joined, scramble, wide, with_gradients
 
 

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.portable
 SOURCE = Path(kf.__file__).parent
 # A part imports only from those after it.
 PARTS = [
-    "__main__", "cli", "weights", "rewrites", "chains", "cudnn", "testing",
-    "gradient_normalization", "layers", "packing", "ops", "engines", "backend", "_keras_internals",
-    "_private", "errors", "files", "printing",
+    "__main__", "cli", "weights", "rewrites", "explaining", "chains", "plans", "walking",
+    "cudnn", "testing", "gradient_normalization", "layers", "packing", "ops", "engines", "backend",
+    "_keras_internals", "_private", "errors", "files", "printing",
 ]  # fmt: skip
 MODULES = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "__init__.py"]
 PUBLIC = {

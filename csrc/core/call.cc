@@ -3,21 +3,14 @@
 #include <algorithm>
 #include <charconv>
 #include <cstring>
+#include <list>
+#include <unordered_map>
 
 #include "core/float_mode.h"
+#include "core/program.h"
 
 namespace fusednorm {
 namespace {
-
-std::vector<std::string> split(std::string_view text, char separator) {
-  std::vector<std::string> parts;
-  for (std::size_t start = 0; !text.empty() && start <= text.size();) {
-    const std::size_t end = std::min(text.find(separator, start), text.size());
-    parts.emplace_back(text.substr(start, end - start));
-    start = end + 1;
-  }
-  return parts;
-}
 
 int position(const std::vector<std::string>& names, std::string_view name) {
   const auto found = std::find(names.begin(), names.end(), name);
@@ -48,6 +41,16 @@ void require(bool condition, const char* message) {
   if (!condition) throw InvalidArgument(message);
 }
 
+std::vector<std::string> split(std::string_view text, char separator) {
+  std::vector<std::string> parts;
+  for (std::size_t start = 0; !text.empty() && start <= text.size();) {
+    const std::size_t end = std::min(text.find(separator, start), text.size());
+    parts.emplace_back(text.substr(start, end - start));
+    start = end + 1;
+  }
+  return parts;
+}
+
 Index product(const Shape& shape, std::size_t begin, std::size_t end) {
   Index result = 1;
   for (std::size_t i = begin; i < end; ++i) {
@@ -58,7 +61,7 @@ Index product(const Shape& shape, std::size_t begin, std::size_t end) {
 }
 
 Index Array::bytes() const {
-  constexpr Index kBytes[] = {4, 8, 2, 2, 1, 0};  // By DType.
+  constexpr Index kBytes[] = {4, 8, 2, 2, 1, 4, 8, 0};  // By DType.
   return size() * kBytes[static_cast<int>(dtype)];
 }
 
@@ -80,7 +83,8 @@ void Array::write(const std::vector<double>& values) const {
 }
 
 Signature::Signature(std::string_view text) {
-  const std::vector<std::string> parts = split(text, ';');
+  const std::size_t line_end = text.find('\n');
+  const std::vector<std::string> parts = split(text.substr(0, line_end), ';');
   require(parts.size() == 5, "The signature must have five parts.");
   kernel = find_kernel(parts[1], parts[0]).run;
   inputs = split(parts[2], ',');
@@ -95,6 +99,23 @@ Signature::Signature(std::string_view text) {
     settings.push_back(setting.substr(0, equals));
     std::memcpy(&values.emplace_back(), &bits, sizeof bits);
   }
+  if (line_end != text.npos) program = std::make_shared<Program>(*this, text.substr(line_end + 1));
+}
+
+const Signature& Signature::remembered(std::string_view text) {
+  struct Memory {
+    std::list<std::string> texts;
+    std::unordered_map<std::string_view, Signature> signatures;
+    std::size_t characters = 0;
+  };
+  constexpr std::size_t kMostCharacters = 1 << 19;
+  thread_local Memory memory;
+  const auto found = memory.signatures.find(text);
+  if (found != memory.signatures.end()) return found->second;
+  Signature signature(text);
+  if (memory.characters > kMostCharacters) memory = {};
+  memory.characters += text.size();
+  return memory.signatures.emplace(memory.texts.emplace_back(text), std::move(signature)).first->second;
 }
 
 Call::Call(const Signature& signature, Index inputs, Index outputs) : signature_(signature) {
@@ -141,7 +162,7 @@ Array Call::output(std::string_view name, DType dtype, const Shape& shape,
     if (*array) candidates.push_back(array->index);
   }
   ++written_;
-  return checked(output_at(index, shape, candidates), name, dtype, shape);
+  return checked(output_at(index, dtype, shape, candidates), name, dtype, shape);
 }
 
 double Call::number(std::string_view name) const {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <memory>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -16,7 +17,7 @@ namespace fusednorm {
 using Index = std::int64_t;
 using Shape = std::vector<Index>;
 
-enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kBool, kOther };
+enum class DType { kFloat32, kFloat64, kFloat16, kBFloat16, kBool, kInt32, kInt64, kOther };
 
 // Each host turns this into its framework's error.
 struct InvalidArgument : std::runtime_error {
@@ -26,6 +27,7 @@ struct InvalidArgument : std::runtime_error {
 constexpr const char* kOutOfMemory = "Out of memory for the kernel's workspace.";
 
 void require(bool condition, const char* message);
+std::vector<std::string> split(std::string_view text, char separator);
 Index product(const Shape& shape, std::size_t begin, std::size_t end);
 
 // A dense, row-major tensor that the host keeps alive for the length of the call.
@@ -48,13 +50,16 @@ struct Array {
 
 // What is the same at every call, parsed from "kernel;isa;inputs;outputs;settings". The lists are
 // separated by commas. A setting is "name=" and a double's bits in hexadecimal, which no locale
-// and no framework's attribute type can round.
+// and no framework's attribute type can round. Any further lines are a program (core/program.h).
 struct Signature {
   explicit Signature(std::string_view text);
+  // For a host that is handed the text at every call. It is valid until this thread asks again.
+  static const Signature& remembered(std::string_view text);
 
   void (*kernel)(class Call&) = nullptr;
   std::vector<std::string> inputs, outputs, settings;
   std::vector<double> values;
+  std::shared_ptr<const struct Program> program;
 };
 
 class Call {
@@ -77,11 +82,19 @@ class Call {
   bool flag(std::string_view name) const { return number(name) != 0; }
   int threads() const { return static_cast<int>(integer("threads", 1, 1 << 20)); }
 
+  // What earlier calls have made of an input, if it is sure to be unchanged since. Else null.
+  virtual std::shared_ptr<class Kept> kept(const Array&) { return nullptr; }
+
  protected:
   virtual Array input_at(int index) = 0;
-  virtual Array output_at(int index, const Shape& shape, const std::vector<int>& reusable) = 0;
+  virtual Array output_at(int index, DType dtype, const Shape& shape,
+                          const std::vector<int>& reusable) = 0;
+  // A host that can keep an input from changing after the call does so (core/kept.h).
+  virtual void hold_input(int) {}
 
  private:
+  friend class ProgramRun;
+
   const Signature& signature_;
   std::size_t written_ = 0;
 };

@@ -21,6 +21,7 @@
 #endif
 
 #include "core/call.h"
+#include "core/kept.h"
 #include "core/scratch.h"
 #include "core/thread_pool.h"
 #include "core/tiling.h"

@@ -66,13 +66,21 @@ struct Panel {
     }
   }
 
-  // product (+)= left @ this
-  void multiply(Matrix<R> left, Index rows, R* product, Index pitch, bool add) const {
+  // product (+)= left @ this. Meanwhile it fetches as much as its own size from `next`, if given.
+  void multiply(Matrix<R> left, Index rows, R* product, Index pitch, bool add,
+                const R* next = nullptr) const {
+    constexpr Index kLine = 64 / sizeof(R);
+    if (rows == 0) return;
     const Index tiles = ceil_div(rows, kTileRows);
-    for (Index tile = 0; tile < tiles; ++tile) {
-      const Share part(rows, tile, tiles);
-      multiply_tile<kTileRows, kPanelVectors>(left.at(part.begin, 0), part.end - part.begin,
-                                              product + part.begin * pitch, pitch, add);
+    const Index lines_each = next ? ceil_div(depth * round_up(width, kLanes<R>), kLine * tiles) : 0;
+    // The first tiles have one row more than the last ones.
+    const Index shorter = rows / tiles, longer_tiles = rows % tiles;
+    for (Index tile = 0, first = 0; tile < tiles; ++tile) {
+      for (Index line = 0; line < lines_each; ++line) prefetch(next, (tile * lines_each + line) * kLine);
+      const Index count = shorter + (tile < longer_tiles);
+      multiply_tile<kTileRows, kPanelVectors>(left.at(first, 0), count, product + first * pitch, pitch,
+                                              add);
+      first += count;
     }
   }
 
@@ -169,56 +177,3 @@ class Panels {
   Index width_, depth_;
   Scratch<R> memory_;
 };
-
-// product = left @ right, of shapes (rows, depth) and (depth, width), on one thread.
-// A block of the right operand waits in the second-level cache while the left's rows pass by.
-template <class R>
-void multiply_block(Matrix<R> left, Matrix<R> right, Index rows, Index depth, Index width,
-                    R* product, Index pitch) {
-  constexpr Index kDepth = 256, kRowsAtOnce = 8 * kTileRows;
-  const Index steps = std::max<Index>(ceil_div(depth, kDepth), 1);
-  const Panels<R> panels(ceil_div(depth, steps), width);
-  const Scratch<R> gathered(kDepth, kRowsAtOnce, Fill::kNothing);
-  for (Index step = 0; step < steps; ++step) {
-    const Share part(depth, step, steps);
-    const auto panel = [&](Index i) {
-      return Panel<R>{panels[i].data, part.end - part.begin, panels[i].width};
-    };
-    for (Index i = 0; i < panels.count(); ++i) panel(i).fill(right.at(part.begin, i * kPanel<R>));
-    for (Index first = 0; first < rows; first += kRowsAtOnce) {
-      const Index count = std::min(kRowsAtOnce, rows - first);
-      Matrix<R> some = left.at(first, part.begin);
-      if (some.column != 1) {  // Columns far apart would evict each other.
-        for (Index k = 0; k < part.end - part.begin; ++k) {
-          copy(some.at(0, k).data, count, gathered[k]);
-        }
-        some = {gathered[0], 1, gathered.pitch()};
-      }
-      for (Index i = 0; i < panels.count(); ++i) {
-        panel(i).multiply(some, count, product + first * pitch + i * kPanel<R>, pitch, step > 0);
-      }
-    }
-  }
-}
-
-// The same on many threads. One of each operand's two strides must be 1.
-template <class R>
-void matmul(Matrix<R> left, Matrix<R> right, Index rows, Index depth, Index width, R* product,
-            Index pitch, int threads) {
-  if (rows == 0 || width == 0) return;
-  threads = threads_worth_waking(rows * width / 16 * depth, threads);
-  const Index panels = ceil_div(width, kPanel<R>);
-  Index across = ceil_div(width, 256), down = ceil_div(rows, 1024);
-  while (threads > 1 && (across * down < 2 * threads || across * down == 2 * threads + 1)) {
-    if (across < panels && width / across >= rows / down / 2) ++across;
-    else if (rows / down >= 2 * kTileRows) ++down;
-    else break;
-  }
-  parallel_for(across * down, threads, Order::kForward, [&](Index task) {
-    const Share tall(rows, task / across, down), wide(panels, task % across, across);
-    const Index column = wide.begin * kPanel<R>;
-    multiply_block(left.at(tall.begin, 0), right.at(0, column), tall.end - tall.begin, depth,
-                   std::min(wide.end * kPanel<R>, width) - column,
-                   product + tall.begin * pitch + column, pitch);
-  });
-}

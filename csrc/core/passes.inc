@@ -277,15 +277,3 @@ bool refine_moments(Passes<R>& passes, const T* x, double* means, double* varian
   }
   return bad_guesses == 0;
 }
-
-// The sum over the rows of a (rows, channels) tensor that is not empty.
-template <class T>
-std::vector<double> channel_sums(const T* x, Index rows, Index channels, int threads) {
-  using R = Real<T>;
-  std::vector<double> sums(channels);
-  for_each_slab<R>(Tiling({1, rows, channels, 1, channels}), threads, [&](Passes<R>& passes, Index) {
-    passes.sum([=](auto cursor, auto) FUSEDNORM_INLINE { return Terms<R>{cursor.read(x), {}}; });
-    std::copy_n(passes.first_sums(), passes.slab().channels, &sums[passes.slab().first_channel]);
-  });
-  return sums;
-}

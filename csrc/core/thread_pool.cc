@@ -88,6 +88,35 @@ class Job {
   Counter taken_[kMaxThreads];
 };
 
+// Where one worker waits to hear of a loop. It spins for a moment, and then sleeps.
+class alignas(64) Doorbell {
+ public:
+  void ring() {
+    ++rings_;
+    if (!is_asleep_) return;
+    const std::lock_guard<std::mutex> lock(mutex_);
+    wake_.notify_one();
+  }
+
+  Index wait_past(Index seen) {
+    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
+    while (rings_ == seen && std::chrono::steady_clock::now() < bedtime) std::this_thread::yield();
+    if (rings_ == seen) {
+      std::unique_lock<std::mutex> lock(mutex_);
+      is_asleep_ = true;
+      wake_.wait(lock, [&] { return rings_ != seen; });
+      is_asleep_ = false;
+    }
+    return rings_;
+  }
+
+ private:
+  std::atomic<Index> rings_{0};
+  std::atomic<bool> is_asleep_{false};
+  std::mutex mutex_;
+  std::condition_variable wake_;
+};
+
 class Pool {
  public:
   void run(Job& job) {
@@ -96,12 +125,8 @@ class Pool {
     Slot* slot = std::find_if(slots_, slots_ + kSlots, claim);
     if (slot == slots_ + kSlots) return job.work(0);  // The cores are busy anyway.
     slot->job = &job;
-    {
-      std::lock_guard<std::mutex> lock(mutex_);
-      hire(job.threads() - 1);
-      ++announced_;
-    }
-    wake_.notify_all();
+    if (workers_ < job.threads() - 1) hire(job.threads() - 1);
+    call_helpers_of(0, job);
     job.work(0);
     slot->job = nullptr;
     while (slot->helping > 0) std::this_thread::yield();
@@ -117,7 +142,16 @@ class Pool {
     std::atomic<int> helping{0};
   };
 
+  // Only the workers that the loop needs are woken. Waking a sleeper takes microseconds, so each
+  // thread wakes a few, and those wake the rest.
+  void call_helpers_of(int thread, const Job& job) {
+    constexpr int kEach = 4;
+    const int end = std::min(kEach * (thread + 1) + 1, job.threads());
+    for (int helper = kEach * thread + 1; helper < end; ++helper) doorbells_[helper].ring();
+  }
+
   void hire(int wanted) {
+    const std::lock_guard<std::mutex> lock(hiring_);
     try {
       for (; workers_ < wanted; ++workers_) std::thread(&Pool::serve, this, workers_ + 1).detach();
     } catch (const std::exception&) {
@@ -127,33 +161,23 @@ class Pool {
 
   void serve(int thread) {
     for (Index seen = 0;;) {
-      seen = wait_past(seen);
+      seen = doorbells_[thread].wait_past(seen);
       for (Slot& slot : slots_) {
         if (!slot.job) continue;
         ++slot.helping;  // Before using the job: its owner does not return while anyone is counted.
-        if (Job* job = slot.job) job->help(thread);
+        if (Job* job = slot.job) {
+          call_helpers_of(thread, *job);
+          job->help(thread);
+        }
         --slot.helping;
       }
     }
   }
 
-  Index wait_past(Index seen) {
-    const auto bedtime = std::chrono::steady_clock::now() + kSpinTime;
-    while (announced_ == seen && std::chrono::steady_clock::now() < bedtime) {
-      std::this_thread::yield();
-    }
-    if (announced_ == seen) {
-      std::unique_lock<std::mutex> lock(mutex_);
-      wake_.wait(lock, [&] { return announced_ != seen; });
-    }
-    return announced_;
-  }
-
   Slot slots_[kSlots];
-  std::atomic<Index> announced_{0};
-  int workers_ = 0;
-  std::mutex mutex_;
-  std::condition_variable wake_;
+  Doorbell doorbells_[kMaxThreads];
+  std::atomic<int> workers_{0};
+  std::mutex hiring_;
 };
 
 // Never destroyed, since workers outlive main(). A forked child has none of them, and starts anew.

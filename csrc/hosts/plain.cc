@@ -1,6 +1,7 @@
 // Plain C: the kernels on raw pointers, for PyTorch, and what Python asks about the library.
 #include <chrono>
 
+#include "core/kept.h"
 #include "core/system.h"
 #include "core/thread_pool.h"
 #include "core/tiling.h"
@@ -22,7 +23,7 @@ class PlainCall : public Call {
  private:
   Array input_at(int index) override { return arrays_[index]; }
 
-  Array output_at(int index, const Shape&, const std::vector<int>&) override {
+  Array output_at(int index, DType, const Shape&, const std::vector<int>&) override {
     const Array& array = arrays_[inputs_ + index];
     prefer_huge_pages(array.data, array.bytes());
     return array;
@@ -40,7 +41,7 @@ FUSEDNORM_EXPORT const char* fusednorm_run(const char* signature, const Index* w
                                            Index outputs) {
   thread_local std::string problem;
   try {
-    PlainCall(Signature(signature), words, inputs, outputs).run();
+    PlainCall(Signature::remembered(signature), words, inputs, outputs).run();
     return nullptr;
   } catch (const InvalidArgument& error) {
     return (problem = error.what()).c_str();
@@ -64,6 +65,10 @@ FUSEDNORM_EXPORT const char* fusednorm_run_recorded(
   report(seconds.count(), record.data(), record.size());
   return problem;
 }
+
+FUSEDNORM_EXPORT void fusednorm_hold(const void* address) { hold(address); }
+FUSEDNORM_EXPORT void fusednorm_release(const void* address) { release(address); }
+FUSEDNORM_EXPORT Index fusednorm_kept_bytes() { return Kept::total_bytes(); }
 
 FUSEDNORM_EXPORT void fusednorm_use_openmp(GnuParallel gnu, LlvmFork llvm) { use_openmp(gnu, llvm); }
 

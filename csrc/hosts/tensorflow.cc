@@ -1,7 +1,10 @@
 // Registers each kernel as a TensorFlow op, on the C API: `norm_forward` is `FusednormNormForward`.
+#include <map>
 #include <memory>
+#include <mutex>
 
 #include "core/call.h"
+#include "core/kept.h"
 #include "core/system.h"
 #include "hosts/tensorflow_api.h"
 
@@ -44,33 +47,69 @@ void guard(Where* where, void (*fail)(Where*, tf::Status*), const Body& body) {
   }
 }
 
-class TensorFlowCall : public Call {
+using Tensor = std::unique_ptr<tf::Tensor, void (*)(tf::Tensor*)>;
+
+// TensorFlow writes a variable in place only while nobody else has a reference to its memory.
+class HeldTensor {
  public:
-  TensorFlowCall(const Signature& signature, tf::Context* context)
-      : Call(signature, tf::NumInputs(context), tf::NumOutputs(context)), context_(context) {}
+  explicit HeldTensor(Tensor tensor) : tensor_(std::move(tensor)) { hold(address()); }
+  ~HeldTensor() { release(address()); }
+  const void* address() const { return tf::TensorData(tensor_.get()); }
 
  private:
-  Array input_at(int index) override {
+  const Tensor tensor_;
+};
+
+// One op of a graph. It lives as long as the traced function does.
+struct Node {
+  explicit Node(std::string_view text) : signature(text) {}
+
+  const Signature signature;
+  std::mutex mutex;
+  std::map<int, std::unique_ptr<HeldTensor>> held;  // By the input's index.
+};
+
+class TensorFlowCall : public Call {
+ public:
+  TensorFlowCall(Node& node, tf::Context* context)
+      : Call(node.signature, tf::NumInputs(context), tf::NumOutputs(context)),
+        node_(node),
+        context_(context) {}
+
+ private:
+  Tensor input_tensor(int index) const {
     tf::Tensor* tensor = nullptr;
     tf::GetInput(context_, index, &tensor, status_);
     status_.check();
-    return view(tensor, index);
+    return {tensor, tf::DeleteTensor};
   }
 
-  Array output_at(int index, const Shape& shape, const std::vector<int>& reusable) override {
+  Array input_at(int index) override { return view(input_tensor(index), index); }
+
+  // An eager op is never freed, so there Python holds the weights instead.
+  void hold_input(int index) override {
+    if (!flag("in_graph")) return;
+    Tensor tensor = input_tensor(index);
+    const std::lock_guard<std::mutex> lock(node_.mutex);
+    std::unique_ptr<HeldTensor>& held = node_.held[index];
+    if (held && held->address() == tf::TensorData(tensor.get())) return;
+    held = std::make_unique<HeldTensor>(std::move(tensor));
+  }
+
+  Array output_at(int index, DType, const Shape& shape, const std::vector<int>& reusable) override {
     int reused = -1;
     tf::Tensor* tensor =
         tf::ForwardInputOrAllocateOutput(context_, reusable.data(), reusable.size(), index,
                                          shape.data(), shape.size(), &reused, status_);
     status_.check();
-    const Array output = view(tensor, index);
+    const Array output = view({tensor, tf::DeleteTensor}, index);
     if (reused < 0) prefer_huge_pages(output.data, output.bytes());
     return output;
   }
 
   // It keeps no reference, since one would stop TensorFlow from reusing an input's memory.
-  static Array view(tf::Tensor* tensor, int index) {
-    const std::unique_ptr<tf::Tensor, void (*)(tf::Tensor*)> handle(tensor, tf::DeleteTensor);
+  static Array view(const Tensor& handle, int index) {
+    const tf::Tensor* tensor = handle.get();
     Array array{index, tf::TensorData(tensor), dtype_of(tensor), Shape(tf::NumDims(tensor))};
     for (std::size_t i = 0; i < array.shape.size(); ++i) array.shape[i] = tf::Dim(tensor, i);
     return array;
@@ -83,16 +122,19 @@ class TensorFlowCall : public Call {
       case tf::kHalf: return DType::kFloat16;
       case tf::kBFloat16: return DType::kBFloat16;
       case tf::kBool: return DType::kBool;
+      case tf::kInt32: return DType::kInt32;
+      case tf::kInt64: return DType::kInt64;
       default: return DType::kOther;
     }
   }
 
+  Node& node_;
   tf::Context* context_;
   const Status status_;
 };
 
 void* create(tf::Construction* construction) {
-  Signature* signature = nullptr;
+  Node* node = nullptr;
   guard(construction, tf::OpKernelConstruction_Failure, [&] {
     const Status status;
     std::int32_t list_size = 0, length = 0;
@@ -102,17 +144,17 @@ void* create(tf::Construction* construction) {
     std::string text(length, '\0');
     tf::OpKernelConstruction_GetAttrString(construction, "signature", text.data(), length, status);
     status.check();
-    signature = new Signature(text);
+    node = new Node(text);
   });
-  return signature;
+  return node;
 }
 
-void compute(void* signature, tf::Context* context) {
+void compute(void* node, tf::Context* context) {
   guard(context, tf::OpKernelContext_Failure,
-        [&] { TensorFlowCall(*static_cast<const Signature*>(signature), context).run(); });
+        [&] { TensorFlowCall(*static_cast<Node*>(node), context).run(); });
 }
 
-void destroy(void* signature) { delete static_cast<Signature*>(signature); }
+void destroy(void* node) { delete static_cast<Node*>(node); }
 
 void register_op(const std::string& kernel) {
   std::string name = "Fusednorm";

@@ -15,7 +15,9 @@ struct Construction;
 struct Context;
 struct ShapeContext;
 
-enum DataType : int { kFloat = 1, kDouble = 2, kBool = 10, kBFloat16 = 14, kHalf = 19 };
+enum DataType : int {
+  kFloat = 1, kDouble = 2, kInt32 = 3, kInt64 = 9, kBool = 10, kBFloat16 = 14, kHalf = 19
+};
 enum Code : int { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
 
 // X(result, name without "TF_", parameters...)

@@ -16,7 +16,7 @@ class XlaCall : public Call {
  private:
   Array input_at(int index) override { return view(*frame_.args.items[index], index); }
 
-  Array output_at(int index, const Shape&, const std::vector<int>&) override {
+  Array output_at(int index, DType, const Shape&, const std::vector<int>&) override {
     const Array output = view(*frame_.rets.items[index], index);
     prefer_huge_pages(output.data, output.bytes());
     return output;
@@ -33,6 +33,8 @@ class XlaCall : public Call {
       case xla::kF16: return DType::kFloat16;
       case xla::kBF16: return DType::kBFloat16;
       case xla::kPred: return DType::kBool;
+      case xla::kS32: case xla::kU32: return DType::kInt32;
+      case xla::kS64: return DType::kInt64;
       default: return DType::kOther;
     }
   }
@@ -64,7 +66,7 @@ FUSEDNORM_EXPORT xla::Error* fusednorm_xla_handler(xla::CallFrame* frame) {
                 frame->attrs.types[0] == xla::kStringAttribute,
             "The only attribute must be the signature.");
     const xla::Text& text = *static_cast<const xla::Text*>(frame->attrs.attrs[0]);
-    XlaCall(Signature({text.ptr, text.len}), *frame).run();
+    XlaCall(Signature::remembered({text.ptr, text.len}), *frame).run();
     return nullptr;
   } catch (const InvalidArgument& error) {
     return failure(*frame, xla::kInvalidArgument, error.what());

@@ -7,7 +7,7 @@
 
 namespace fusednorm::xla {
 
-enum DataType : int { kPred = 1, kF16 = 10, kF32 = 11, kF64 = 12, kBF16 = 16 };
+enum DataType : int { kPred = 1, kS32 = 4, kS64 = 5, kU32 = 8, kF16 = 10, kF32 = 11, kF64 = 12, kBF16 = 16 };
 enum Code : int { kInvalidArgument = 3, kResourceExhausted = 8 };
 constexpr int kMetadataExtension = 1, kExecuteStage = 3, kStringAttribute = 4;
 

@@ -47,10 +47,11 @@ class Conv {
 
   // From the input to the output, or `backward`.
   template <class R>
-  void run(const Source<R>& source, Sink<R>& sink, bool backward) const {
+  void run(const Source<R>& source, Sink<R>& sink, bool backward,
+           const KeptWeights& find_kept = {}) const {
     const bool may_mix = allows_winograd_ && !is_one_row_ && !is_masked<R>() && !is_causal<R>();
     const auto run_one = [&](const Correlation& c) {
-      correlate(*choose_method<R>(c, may_mix), source, kernel.as<const R>(), sink, threads_);
+      correlate(*choose_method<R>(c, may_mix), source, kernel.as<const R>(), find_kept, sink, threads_);
     };
     if (backward == is_transposed) {
       if (!is_one_row_ || groups_ > 1 || wide_.pixels() > kFewRows) return run_one(narrowing());
@@ -170,7 +171,7 @@ inline void conv_forward(Call& call) {
     using R = decltype(r);
     ResultSink<R> sink(p.output(), bias, convolved.as<R>(), measures, &out, y.as<R>(),
                        residual.as<R>());
-    p.run(Source<R>(p.x.as<R>(), p.input(), &in), sink, false);
+    p.run(Source<R>(p.x.as<R>(), p.input(), &in), sink, false, [&] { return call.kept(p.kernel); });
     if (measures) sink.moments.template write<R>(call, convolved);
   });
 }

@@ -1,7 +1,7 @@
 // One direction of an LSTM, a GRU or a simple RNN. ops/recurrent/formulas.py has the cells.
 //
-// The products with the inputs, and the weights' gradients, are single large matmuls. Only the
-// product with the state goes step by step, in blocks of some sequences by one panel of units.
+// The products with the inputs, and the weights' gradients, are left to the convolution's kernels.
+// The product with the state goes step by step, in blocks of some sequences by one panel of units.
 
 struct Recurrence {
   enum Mode { kLstm, kGru, kTanh, kRelu } mode;
@@ -30,17 +30,10 @@ struct Recurrence {
 
   Shape state_shape() const { return {batch, units}; }
   Shape sequence_shape() const { return {batch, steps, units}; }
+  Shape products_shape() const { return {batch, steps, width()}; }
   Shape gates_shape() const { return {batch, steps, kept()}; }
+  Shape weight_shape() const { return cudnn_layout ? Shape{width(), units} : Shape{units, width()}; }
   Shape bias_shape() const { return mode == kGru ? Shape{2, width()} : Shape{width()}; }
-  Shape weight_shape(Index inputs) const {
-    return cudnn_layout ? Shape{width(), inputs} : Shape{inputs, width()};
-  }
-
-  template <class R>
-  Matrix<R> weight(const Array& tensor, Index inputs) const {
-    return cudnn_layout ? Matrix<R>{tensor.as<R>(), 1, inputs}
-                        : Matrix<R>{tensor.as<R>(), width(), 1};
-  }
 
   // Calls visit(turn, sequences, panel) so that each turn ends before the next one starts.
   //
@@ -72,7 +65,8 @@ struct Recurrence {
   // `panels` of each gate in turn, or for the backward pass, of all of them transposed.
   template <class R>
   std::vector<Panels<R>> pack(const Array& recurrent_kernel, bool backward) const {
-    const Matrix<R> matrix = weight<R>(recurrent_kernel, units);
+    const R* data = recurrent_kernel.as<R>();
+    const Matrix<R> matrix = cudnn_layout ? Matrix<R>{data, 1, units} : Matrix<R>{data, width(), 1};
     std::vector<Panels<R>> packed;
     for (Index gate = 0; gate < (backward ? 1 : gates()); ++gate) {
       packed.emplace_back(backward ? width() : units, units);
@@ -121,6 +115,7 @@ struct RecurrentForward {
   const Recurrence r;
   const bool* mask;
   const R* bias;  // (2, width): the input's side, then the state's.
+  const R* projected;
   R *gates, *y, *h_before, *c_before;
   const std::vector<Panels<R>>& weights;
   const States<R>&h, &c;
@@ -143,21 +138,23 @@ struct RecurrentForward {
     const Recurrence& r = p.r;
     const Index units = r.units, first = panel * kPanel<R>;
     const Index at = sequence * r.steps + r.time(turn), ahead = r.reverse ? -1 : 1;
-    R* gates = p.gates + at * r.kept();
+    const R* projected = p.projected + at * r.width();
     const R *h_old = p.h.at(turn, sequence), *c_old = p.c.at(turn, sequence);
     R *h_new = p.h.at(turn + 1, sequence), *c_new = p.c.at(turn + 1, sequence);
     const bool live = !p.mask || p.mask[at];
     each_vector<R>(std::min(kPanel<R>, units - first), [&](Index lane, auto n) FUSEDNORM_INLINE {
       const Index j = first + lane;
       const auto from_input = [&](Index gate) FUSEDNORM_INLINE {
-        prefetch(gates, ahead * r.kept() + gate * units + j);
-        return load(gates + gate * units + j, n) + load(p.bias + gate * units + j, n);
+        prefetch(projected, ahead * r.width() + gate * units + j);
+        return load(projected + gate * units + j, n) + load(p.bias + gate * units + j, n);
       };
       const auto from_state = [&](Index gate) FUSEDNORM_INLINE {
         return load(products + gate * kPanel<R> + lane, n);
       };
       const auto keep = [&](Index gate, Vec<R> value) FUSEDNORM_INLINE {
-        if (p.h_before) store(gates + gate * units + j, value, n);
+        if (!p.gates) return value;
+        prefetch(p.gates, (at + ahead) * r.kept() + gate * units + j);
+        store(p.gates + at * r.kept() + gate * units + j, value, n);
         return value;
       };
       const auto record = [&](R* sequences, Vec<R> value) FUSEDNORM_INLINE {
@@ -203,7 +200,8 @@ struct RecurrentBackward {
   const Recurrence r;
   const bool* mask;
   const R *dy, *gates, *h_before, *c_before;
-  R* dgates;
+  R* dprojected;
+  R* drecurrent;  // For a GRU, in which the state's product has another gradient. Else null.
   const Panels<R>& weights;
   const States<R>&dh, &dc;  // Only their first copies: a unit's values are its own.
   const States<R>& dz;      // The gradient of the product with the state.
@@ -237,16 +235,18 @@ struct RecurrentBackward {
       };
       const auto gate = [&](Index which)
                             FUSEDNORM_INLINE { return saved(p.gates, r.kept(), which); };
-      const auto put = [&](Index which, Vec<R> value) FUSEDNORM_INLINE {
-        prefetch(p.dgates, (at + ahead) * r.kept() + which * units + j);
-        store(p.dgates + at * r.kept() + which * units + j, value, n);
-        // A GRU's fourth block comes last, and takes the third's place.
-        store(dz + std::min(which, r.gates() - 1) * units + j, value, n);
+      const auto put_both = [&](Index which, Vec<R> of_input, Vec<R> of_state) FUSEDNORM_INLINE {
+        const Index place = at * r.width() + which * units + j;
+        prefetch(p.dprojected, place + ahead * r.width());
+        store(p.dprojected + place, of_input, n);
+        if (p.drecurrent) store(p.drecurrent + place, of_state, n);
+        store(dz + which * units + j, of_state, n);
       };
+      const auto put = [&](Index which, Vec<R> both) FUSEDNORM_INLINE { put_both(which, both, both); };
       Vec<R> dh = load(dh_row + j, n);
       if (p.dy) dh += saved(p.dy, units);
       if (!live) {
-        for (Index which = 0; which * units < r.kept(); ++which) put(which, Vec<R>{});
+        for (Index which = 0; which < r.gates(); ++which) put(which, Vec<R>{});
       } else if (r.mode == Recurrence::kLstm) {
         const Vec<R> i = gate(0), f = gate(1), g = gate(2), o = gate(3);
         const Vec<R> before = saved(p.c_before, units), squashed = tanh(f * before + i * g);
@@ -263,8 +263,7 @@ struct RecurrentBackward {
         const Vec<R> dn = dh * (1 - z) * (1 - candidate * candidate);
         put(update, dh * (saved(p.h_before, units) - candidate) * z * (1 - z));
         put(reset, dn * from_state * s * (1 - s));
-        put(2, dn);
-        put(3, dn * s);
+        put_both(2, dn, dn * s);
         dh *= z;
       } else {
         const Vec<R> h = gate(0);
@@ -276,123 +275,66 @@ struct RecurrentBackward {
   }
 };
 
-// `gates` is working memory. With `h_before` it is left as the backward pass needs it.
+// `projected` is the inputs times the kernel. `gates` is what the backward pass needs.
 inline void recurrent_forward(Call& call) {
-  const Array x = call.input("x");
-  const Recurrence r(call, x);
-  const DType real = x.dtype;
-  const Index inputs = x.shape[2];
-  const Array kernel = call.input("kernel", real, r.weight_shape(inputs));
-  const Array recurrent_kernel = call.input("recurrent_kernel", real, r.weight_shape(r.units));
+  const Recurrence r(call, call.input("projected"));
+  const DType real = call.input("projected").dtype;
+  const Array projected = call.input("projected", real, r.products_shape());
+  const Array recurrent_kernel = call.input("recurrent_kernel", real, r.weight_shape());
   const Array bias = call.optional("bias", real, r.bias_shape());
   const Array h0 = call.optional("h0", real, r.state_shape());
   const Array c0 = call.optional("c0", real, r.state_shape());
   const Array mask = call.optional("mask", DType::kBool, {r.batch, r.steps});
-  require(call.wants("gates"), "`gates` is needed.");
-  const Array gates = call.output("gates", real, r.gates_shape());
+  const Array gates = call.output("gates", real, r.gates_shape(), {&projected});
   const Array y = call.output("y", real, r.sequence_shape());
   const Array h_before = call.output("h_before", real, r.sequence_shape());
   const Array c_before = call.output("c_before", real, r.sequence_shape());
   with_real(real, [&](auto t) {
     using R = decltype(t);
-    matmul<R>({x.as<R>(), inputs, 1}, r.weight<R>(kernel, inputs), r.batch * r.steps, inputs,
-              r.width(), gates.as<R>(), r.kept(), r.threads);
     const Scratch<R> biases(1, 2 * r.width());
     if (bias) copy(bias.as<R>(), bias.size(), biases[0]);
     const States<R> h(r.batch, r.units), c(r.batch, r.units);
     h.read(h0), c.read(c0);
     const std::vector<Panels<R>> weights = r.pack<R>(recurrent_kernel, false);
-    const RecurrentForward<R> p{r, mask.as<bool>(), biases[0], gates.as<R>(), y.as<R>(),
-                                h_before.as<R>(), c_before.as<R>(), weights, h, c};
+    const RecurrentForward<R> p{r, mask.as<bool>(), biases[0], projected.as<R>(), gates.as<R>(),
+                                y.as<R>(), h_before.as<R>(), c_before.as<R>(), weights, h, c};
     r.for_each_block<R>(r.steps, [&](auto... block) { p.block(block...); });
     h.write(r.steps, call.output("h", real, r.state_shape()));
     c.write(r.steps, call.output("c", real, r.state_shape()));
   });
 }
 
-// Goes back through time. `dgates` is what the two kernels below start from.
+// Goes back through time. `drecurrent` is the gradient of the products with the state.
 inline void recurrent_backward(Call& call) {
   const Array gates = call.input("gates");
   const Recurrence r(call, gates);
   const DType real = gates.dtype;
   call.input("gates", real, r.gates_shape());
-  const Array recurrent_kernel = call.input("recurrent_kernel", real, r.weight_shape(r.units));
+  const Array recurrent_kernel = call.input("recurrent_kernel", real, r.weight_shape());
   const Array dy = call.optional("dy", real, r.sequence_shape());
   const Array dh_last = call.optional("dh", real, r.state_shape());
   const Array dc_last = call.optional("dc", real, r.state_shape());
   const Array mask = call.optional("mask", DType::kBool, {r.batch, r.steps});
   const Array before =
       call.input(r.mode == Recurrence::kLstm ? "c_before" : "h_before", real, r.sequence_shape());
-  require(call.wants("dgates"), "`dgates` is needed.");
-  const Array dgates = call.output("dgates", real, r.gates_shape(), {&gates});
+  require(call.wants("dprojected"), "`dprojected` is needed.");
+  const Array dprojected = call.output("dprojected", real, r.products_shape(), {&gates});
+  const Array drecurrent = call.output("drecurrent", real, r.products_shape());
   with_real(real, [&](auto t) {
     using R = decltype(t);
     const States<R> dh(r.batch, r.units), dc(r.batch, r.units), dz(r.batch, r.width());
     dh.read(dh_last), dc.read(dc_last);
     const std::vector<Panels<R>> weights = r.pack<R>(recurrent_kernel, true);
     const RecurrentBackward<R> p{r, mask.as<bool>(), dy.as<R>(), gates.as<R>(), before.as<R>(),
-                                 before.as<R>(), dgates.as<R>(), weights[0], dh, dc, dz};
+                                 before.as<R>(), dprojected.as<R>(), drecurrent.as<R>(), weights[0],
+                                 dh, dc, dz};
     r.for_each_block<R>(r.steps + 1, [&](auto... block) { p.block(block...); });
     dh.write(0, call.output("dh0", real, r.state_shape()));
     dc.write(0, call.output("dc0", real, r.state_shape()));
   });
 }
 
-// A kernel of its own, so that a graph can drop it from a model's first layer.
-inline void recurrent_input_gradient(Call& call) {
-  const Array dgates = call.input("dgates");
-  const Recurrence r(call, dgates);
-  call.input("dgates", dgates.dtype, r.gates_shape());
-  const Index inputs = call.integer("inputs", 0, Index{1} << 40);
-  const Array kernel = call.input("kernel", dgates.dtype, r.weight_shape(inputs));
-  const Array dx = call.output("dx", dgates.dtype, {r.batch, r.steps, inputs});
-  with_real(dgates.dtype, [&](auto t) {
-    using R = decltype(t);
-    matmul<R>({dgates.as<R>(), r.kept(), 1}, r.weight<R>(kernel, inputs).transposed(),
-              dx ? r.batch * r.steps : 0, r.width(), inputs, dx.as<R>(), inputs, r.threads);
-  });
-}
-
-inline void recurrent_weight_gradients(Call& call) {
-  const Array x = call.input("x");
-  const Recurrence r(call, x);
-  const DType real = x.dtype;
-  const Index inputs = x.shape[2], rows = r.batch * r.steps, units = r.units;
-  const Array dgates = call.input("dgates", real, r.gates_shape());
-  const Array h_before = call.input("h_before", real, r.sequence_shape());
-  const Array dkernel = call.output("dkernel", real, r.weight_shape(inputs));
-  const Array drecurrent = call.output("drecurrent_kernel", real, r.weight_shape(units));
-  std::vector<double> sums(r.kept());
-  with_real(real, [&](auto t) {
-    using R = decltype(t);
-    // Columns [to, to + count) of a gradient, from those of dgates that start at `from`.
-    const auto gradient = [&](const Array& source, const Array& result, Index from, Index to,
-                              Index count) {
-      if (!result) return;
-      const Index size = source.shape[2];
-      const Matrix<R> a{source.as<R>(), size, 1}, b{dgates.as<R>() + from, r.kept(), 1};
-      if (r.cudnn_layout) {
-        matmul(b.transposed(), a, count, rows, size, result.as<R>() + to * size, size, r.threads);
-      } else {
-        matmul(a.transposed(), b, size, rows, count, result.as<R>() + to, r.width(), r.threads);
-      }
-    };
-    gradient(x, dkernel, 0, 0, r.width());
-    gradient(h_before, drecurrent, 0, 0, r.mode == Recurrence::kGru ? 2 * units : r.width());
-    if (r.mode == Recurrence::kGru) gradient(h_before, drecurrent, 3 * units, 2 * units, units);
-    if (!call.wants("dbias") || rows == 0) return;
-    sums = channel_sums(dgates.as<const R>(), rows, r.kept(), r.threads);
-  });
-  if (r.mode == Recurrence::kGru) {
-    const std::vector<double> shared(sums.begin(), sums.begin() + 2 * units);
-    sums.insert(sums.begin() + 3 * units, shared.begin(), shared.end());
-  }
-  call.output("dbias", real, r.bias_shape()).write(sums);
-}
-
 constexpr Kernel kKernels[] = {
     {"recurrent_forward", recurrent_forward},
     {"recurrent_backward", recurrent_backward},
-    {"recurrent_input_gradient", recurrent_input_gradient},
-    {"recurrent_weight_gradients", recurrent_weight_gradients},
 };

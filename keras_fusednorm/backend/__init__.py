@@ -2,9 +2,9 @@
 
 import keras
 
-from keras_fusednorm.backend.base import Backend, Rule, Site, Spec, Tensor, Tensors
+from keras_fusednorm.backend.base import Backend, CustomGradient, Site, Spec, Tensor, Tensors
 
-__all__ = ["Rule", "Site", "Spec", "Tensor", "Tensors", "backend"]
+__all__ = ["CustomGradient", "Site", "Spec", "Tensor", "Tensors", "backend"]
 
 
 def _load(name: str) -> Backend:

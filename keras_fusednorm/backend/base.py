@@ -17,6 +17,7 @@ Tensor: TypeAlias = Any
 Tensors: TypeAlias = dict[str, Tensor]
 Names: TypeAlias = tuple[str, ...]
 Function: TypeAlias = Callable[[Tensors], Tensors]
+Positional: TypeAlias = Callable[..., Sequence[Tensor]]
 
 
 class Spec(NamedTuple):
@@ -26,7 +27,7 @@ class Spec(NamedTuple):
     dtype: Any  # The framework's own.
 
 
-class Rule(NamedTuple):
+class CustomGradient(NamedTuple):
     """A function with a hand-derived gradient.
 
     That gradient takes what the forward pass saved for constants, so differentiating *it* would
@@ -123,17 +124,21 @@ class Backend:
     def why_no_kernels(self) -> str | None:
         return self.why_no_gradients()
 
-    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+    def differentiable(self, rule: CustomGradient, inputs: Tensors) -> Tensors:
         """At least what the rule returns. Only its outputs carry gradients."""
         return without_gradients(rule.plain(inputs), but=rule.outputs)
 
-    def differentiable_later(self, rule: Rule, inputs: Tensors) -> Tensor:
+    def differentiable_later(self, rule: CustomGradient, inputs: Tensors) -> Tensor:
         """The rule's y, of x's shape. It is not computed unless it is read, if that can be had."""
         return self.differentiable(rule, inputs)["y"]
 
     def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
         """For a call of the model that begins now. `wanted` is what `kf.kernels` has said."""
         return Notes()
+
+    def is_tracing_python(self) -> bool:
+        """Whether a compiler is reading this code. It then tracks what the code depends on."""
+        return False
 
     def watches_every_layer(self) -> bool:
         """Whether the framework has a hook that sees the calls of all layers."""
@@ -144,9 +149,30 @@ class Backend:
         return work.by_kernel(inputs)
 
     def call_kernel(
-        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+        self,
+        name: str,
+        inputs: Tensors,
+        outputs: Mapping[str, Spec],
+        settings: Mapping[str, float],
+        lines: str = "",
     ) -> Tensors:
+        """`lines` are those of a program, as csrc/core/program.h describes them."""
         raise NotImplementedError(self.why_no_kernels())
+
+    def shortcut(self, fast: Positional, stepwise: Positional, inputs: Sequence[Tensor]) -> Any:
+        """Both give the same tensors, but only `stepwise` has gradients."""
+        return stepwise(*inputs)
+
+    def hold(self, variable: keras.Variable, value: Tensor) -> None:
+        """Lets the kernels keep what they make of this value of a weight: see `holds`."""
+
+    def stored_values(self, variables: Sequence[keras.Variable]) -> list[Tensor] | None:
+        """Their values, where those can be had faster than by asking each variable."""
+        return None
+
+    def model_methods(self) -> Mapping[str, Callable[[keras.Model], Callable[..., Any]]]:
+        """By name, what makes a faster method for an accelerated model."""
+        return {}
 
     def after(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
         """Ops that are made inside it wait for these gradients, if a step is sure to read them."""

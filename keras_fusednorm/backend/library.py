@@ -45,6 +45,8 @@ def _load() -> Library | str:
     functions.fusednorm_target.argtypes = [ctypes.c_size_t]
     functions.fusednorm_backward_workspace.restype = ctypes.c_int64
     functions.fusednorm_backward_workspace.argtypes = [ctypes.c_int64] * 7
+    functions.fusednorm_hold.argtypes = functions.fusednorm_release.argtypes = [ctypes.c_void_p]
+    functions.fusednorm_kept_bytes.restype = ctypes.c_int64
     names = itertools.takewhile(bool, map(functions.fusednorm_target, itertools.count()))
     return Library(path, functions, tuple(name.decode() for name in names))
 

@@ -1,5 +1,6 @@
 """Notes on tensors, of how each was made. They let one layer read through another's result."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ class Shown(NamedTuple):
     name: str  # As `keras.ops` would call its class.
     apply: Callable[..., Tensor]
     negative_slope: float = 0.0
+
+    def __call__(self, *operands: Tensor) -> Tensor:
+        slope = [self.negative_slope] if self.name == "LeakyRelu" else []
+        return self.apply(*operands, *slope)
 
 
 OnShown = Callable[[Shown, Sequence[Tensor]], Tensor | None]
@@ -35,6 +40,10 @@ class Notes:
 
     def made_by(self, tensor: Tensor) -> tuple[Shown, Sequence[Tensor]] | None:
         return None
+
+    def showing_ops(self) -> contextlib.AbstractContextManager[Any]:
+        """For a framework that shows the ops which are called only while it is asked to."""
+        return contextlib.nullcontext()
 
     def is_unread(self, tensor: Tensor) -> bool:
         """Whether it has not been computed, and will not be unless it is read."""

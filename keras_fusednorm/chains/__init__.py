@@ -1,1 +1,1 @@
-"""`accelerate` and `explain`. Layers hand on pending values, and each class of layer has a rule."""
+"""`accelerate`. Rules turn layers into steps, steps into a plan, and one executor runs the plan."""

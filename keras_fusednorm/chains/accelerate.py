@@ -8,8 +8,8 @@ import keras
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import engines
 from keras_fusednorm.chains import hooks, marks
-from keras_fusednorm.chains.walking import check_model, walk
 from keras_fusednorm.errors import SlowEngineWarning
+from keras_fusednorm.walking import check_model, walk
 
 Model = TypeVar("Model", bound=keras.Layer)
 
@@ -44,8 +44,7 @@ def accelerate(
         hooks.install(model, {owner.token: owner.own_choices})
     elif former := marks.mark_of(model):
         former.own_choices = None
-        for part in list(hooks.parts(model)):
-            marks.disown(part, former)
+        hooks.uninstall(model, former.token)
     for _, layer in walk(model):
         if isinstance(layer, keras.Model):
             internals.forget_traces(layer)

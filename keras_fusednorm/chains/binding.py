@@ -1,4 +1,4 @@
-"""Turns the arguments of a call into what a rule is given."""
+"""Turns the arguments of a call into what a rule is given, and back again."""
 
 import functools
 import inspect
@@ -7,7 +7,8 @@ from typing import Any
 
 import keras
 
-from keras_fusednorm.chains.pending import Value
+from keras_fusednorm.chains.rule import Value
+from keras_fusednorm.plans.plan import Slot
 
 
 def split(
@@ -34,15 +35,34 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
         return value if all(a is b for a, b in zip(items, value)) else type(value)(items)
     if type(value) is dict:
         items = [mapped(function, item) for item in value.values()]
-        return (
-            value if all(a is b for a, b in zip(items, value.values())) else dict(zip(value, items))
-        )
+        is_same = all(a is b for a, b in zip(items, value.values()))
+        return value if is_same else dict(zip(value, items))
     return function(value)
 
 
-def finished(value: Any) -> Any:
-    """With each `Value` as its tensor."""
-    return mapped(lambda item: item.tensor() if isinstance(item, Value) else item, value)
+def deferred(
+    function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+) -> tuple[Callable[..., Any], list[Slot]]:
+    """A function of tensors that makes this call, with one tensor for each `Value`; their slots."""
+    slots: list[Slot] = []
+
+    def as_slot(item: Any) -> Any:
+        if isinstance(item, Value):
+            slots.append(item := item.slot())
+        return item
+
+    args, kwargs = mapped(as_slot, (args, kwargs))
+    if len(args) == len(slots) and all(isinstance(item, Slot) for item in args):
+        return functools.partial(function, **kwargs), slots
+
+    def call(*tensors: Any) -> Any:
+        given = iter(tensors)
+        filled = mapped(
+            lambda item: next(given) if isinstance(item, Slot) else item, (args, kwargs)
+        )
+        return function(*filled[0], **filled[1])
+
+    return call, slots
 
 
 @functools.lru_cache(maxsize=1024)

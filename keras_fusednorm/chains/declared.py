@@ -9,9 +9,10 @@ import keras
 import numpy as np
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.backend import Tensor, backend
+from keras_fusednorm.backend import backend
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.row_norm import rms_norm
+from keras_fusednorm.plans import keeping
 
 
 class Declaration(NamedTuple):
@@ -23,11 +24,6 @@ class Declaration(NamedTuple):
         return float(
             getattr(layer, self.epsilon) if isinstance(self.epsilon, str) else self.epsilon
         )
-
-    def scale_of(self, layer: keras.Layer) -> Tensor:
-        scale = getattr(layer, self.scale)
-        scale = arguments.as_tensor(scale, arguments.at_least_float32(scale.dtype))
-        return scale + self.offset if self.offset else scale
 
 
 # By name, so that keras_hub need not be imported. Each layer is checked before it is trusted.
@@ -49,6 +45,7 @@ _KERAS_HUB = {
     "models.qwen3_5.qwen3_5_layers.Qwen3_5LayerNorm": Declaration(offset=1.0),
     "models.qwen3_moe.qwen3_moe_layernorm.Qwen3MoeLayerNorm": Declaration(),
     "models.qwen_moe.qwen_moe_layernorm.QwenMoeLayerNorm": Declaration(),
+    "models.roformer_v2.roformer_v2_attention.RoformerNorm": Declaration(),
     "models.t5.t5_layer_norm.T5LayerNorm": Declaration(scale="weight"),
 }
 _declared: dict[type, Declaration] = {}
@@ -95,6 +92,7 @@ def declare_rms_norm(
     if problem := mismatch(example, declaration):
         raise ValueError(f"{kind.__name__} is not the RMS norm that is declared: {problem}.")
     _declared[kind] = declaration
+    keeping.outdate_all()
     return layer
 
 

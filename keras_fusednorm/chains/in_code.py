@@ -1,209 +1,262 @@
-"""Applies the rules to layers that Python code calls.
+"""Plans one call at a time, for the layers that Python code calls.
 
-That code is handed each result, so a result is always a true tensor, with a note of how it was
-made. The next rule reads through the note, and the framework never computes a tensor that nobody
-has read. Code that knows nothing of notes just uses the tensor.
+That code must be handed an ordinary tensor for each result. So the tensor carries a *note* with its
+chain, and the next layer's rule goes on from that chain. The framework never computes a tensor
+that nobody has read, and code that knows nothing of notes just uses the tensor.
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.backend import Tensor, backend
+from keras_fusednorm.backend import Tensor, backend, library
 from keras_fusednorm.backend.notes import Shown
-from keras_fusednorm.chains import binding, report, rules
-from keras_fusednorm.chains.marks import Choices
-from keras_fusednorm.chains.pending import Pending, Value
-from keras_fusednorm.chains.rule import Call, Declined, Rule
-from keras_fusednorm.chains.walking import walk
-from keras_fusednorm.engines import override
+from keras_fusednorm.chains import binding, marks, rules
+from keras_fusednorm.chains.rule import Call, Circumstances, Declined, Rule, Value, own_code
+from keras_fusednorm.chains.rules.norms import NormStep
+from keras_fusednorm.chains.steps import Chain, Step
+from keras_fusednorm.chains.windowed import WindowStep
+from keras_fusednorm.engines import override, rehearsal
+from keras_fusednorm.plans.executor import execute
+from keras_fusednorm.plans.plan import Outline, Plan, Slot
+from keras_fusednorm.plans.planner import Planner
 
-_BATCH_NORMS = (keras.layers.BatchNormalization,)
 _DEEPEST = 3  # How many of the framework's own ops in a row a reader looks back through.
+_CONSTANTS = (bool, int, float, str, type(None))  # The arguments that a plan is kept by, as such.
 
 
 class _Note(NamedTuple):
-    pending: Pending
-    is_better: bool = False  # Whether computing it beats the tensor that was handed out.
+    chain: Chain
+    own_slot: Slot | None  # That of the tensor which has the note. None if the chain is better.
+    tensors: dict[Slot, Tensor]  # Those of the chain's other slots.
+
+
+class _Outcome(NamedTuple):
+    """What is left to do once the plan of one call has run."""
+
+    chain: Chain | None  # For the result's note.
+    is_read_through: list[bool]  # For each tensor among the arguments.
+    replacements: dict[int, Slot]  # For some of those, a tensor that their other readers can share.
 
 
 class Scope:
     """One outermost call of an accelerated model, on one thread."""
 
-    def __init__(self, layer: keras.Layer, choices: Choices) -> None:
+    def __init__(self, layer: keras.Layer, choices: marks.Choices) -> None:
         self.choices = choices
-        self._model = layer
-        self._found: dict[tuple[type, ...], bool] = {}
-        wanted = True if report.current() else override.choice()
-        self._notes = backend.notes(layer, self._apply_shown, wanted)
+        self._mark = getattr(layer, marks.MARK)
+        self._classes = marks.classes_in(layer)
+        wanted = True if rehearsal.current() else override.choice()
+        self.notes = backend.notes(layer, self._apply_shown, wanted)
 
-    @property
-    def sees_ops(self) -> bool:
-        """Whether a layer without a rule could be handed a better tensor than its own input."""
-        return self._notes.looks_back
+    def circumstances(self, training: Any, may_wait: bool) -> Circumstances:
+        process = override.choice(), library.WHY_MISSING or library.instruction_set()
+        training = bool(training) if isinstance(training, int) else training
+        return Circumstances(training, self.choices, self._classes, may_wait, process)
 
-    def close(self) -> None:
-        self._notes.close()
+    def tensor_of(self, x: Any) -> Any:
+        """For code without a rule: an ordinary tensor, computed in the best way that is known."""
+        if not backend.is_dense(x):
+            return x
+        note = self._note_of(x, _DEEPEST) if self.notes.looks_back else None
+        if note is None or note.own_slot:
+            return self.notes.plain(x)
+        planner, tensors = Planner(trains=True), dict(note.tensors)
+        slot = note.chain.finish(planner)
+        execute(planner.actions, tensors)
+        self.notes.attach(x, _Note(Chain(slot), None, {slot: tensors[slot]}), ())
+        return tensors[slot]
 
-    def has(self, kinds: tuple[type, ...]) -> bool:
-        """Whether the model has such a layer."""
-        if kinds not in self._found:
-            self._found[kinds] = any(isinstance(layer, kinds) for _, layer in walk(self._model))
-        return self._found[kinds]
-
-    def may_wait_for(self, kinds: tuple[type, ...]) -> bool:
-        return self._notes.drops_unread and self.has(kinds)
-
-    def value_of(self, tensor: Any, depth: int = _DEEPEST) -> Any:
-        """Anything but a dense tensor stays as it is."""
-        if not backend.is_dense(tensor):
-            return tensor
-        note = self._notes.read(tensor) if internals.mask_of(tensor) is None else None
-        if note is None and depth and internals.mask_of(tensor) is None:
-            note = self._looking_back(tensor, depth)
-        if isinstance(note, _Note):
-            return _Noted(tensor, note, self._notes)
-        value = Value.of(self._notes.plain(tensor))
-        value.measured = note
-        return value
-
-    def finished(self, structure: Any) -> Any:
-        return binding.finished(binding.mapped(self.value_of, structure))
-
-    def passes_by(self, rule: Rule, layer: keras.Layer, x: Any) -> bool:
-        """Whether the rule need not be asked. A rehearsal always asks, to learn the reason."""
-        if self.choices.engine == "native" or report.current():
-            return False
-        if isinstance(x, keras.KerasTensor):
-            return rule.is_too_small(layer, x.shape)
-        value = Value.of(x)
-        return value.is_dense_float and rule.is_too_small(layer, value.shape)
-
-    def call(
-        self, rule: Rule, layer: keras.Layer, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> Any:
-        method = functools.partial(getattr(type(layer), rule.method), layer)
-        args, kwargs = binding.mapped(self.value_of, (args, kwargs))
-        inputs, options = binding.split(layer, rule.method, args, kwargs)
-        # A layer whose method has no such argument still trains if the call around it does.
-        takes_flag = "training" in binding.parameters(getattr(type(layer), rule.method))
-        training = options.pop("training", None if takes_flag else internals.training_flag({}))
-
-        def stock(tensors: Sequence[Tensor]) -> Any:
-            return method(list(tensors) if len(tensors) > 1 else tensors[0])
-
-        call = Call(layer, inputs, options, training, self.choices, stock, self.may_wait_for)
-        result = rule.attempt(call)
-        if isinstance(result, Declined):
-            report.declined(layer, result.why)
-            return method(*binding.finished(args), **binding.finished(kwargs))
-        return self._hand_out(call, result)
+    def call(self, rule: Rule, layer: keras.Layer, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A method without that argument trains if the call around it does. So does attention,
+        # whose dropout is a layer that would ask Keras.
+        names = binding.parameters(getattr(type(layer), rule.method))
+        training = (dict(zip(names, args)) | kwargs).get("training")
+        if training is None and (rule.method == internals.ATTEND or "training" not in names):
+            training = internals.training_flag({})
+        if not isinstance(training, int | None):
+            return getattr(type(layer), rule.method)(layer, *args, **kwargs)
+        return self._run(getattr(layer, marks.MARK), rule, layer, (args, kwargs), training)
 
     def _apply_shown(self, function: Shown, operands: Sequence[Tensor]) -> Tensor | None:
         """For an op that the framework shows as it is called. None leaves it to the framework."""
-        call = self._call_of(function, [self.value_of(operand) for operand in operands])
-        result = self._attempt(call)
-        return self._hand_out(call, result) if result and result.has_kernel else None
+        return self._run(self._mark, rules.of(function), function, (tuple(operands), {}), None)
 
-    def _looking_back(self, tensor: Tensor, depth: int) -> _Note | None:
-        """For an op that the framework shows only afterwards, in its graph."""
-        if not (made_by := self._notes.made_by(tensor)):
+    def _note_of(self, x: Any, depth: int) -> _Note | None:
+        if not backend.is_dense(x) or internals.mask_of(x) is not None:
             return None
-        function, operands = made_by
-        call = self._call_of(function, [self.value_of(each, depth - 1) for each in operands])
-        if not (result := self._attempt(call)):
-            return None
-        note = _Note(result._replace(by_stock=lambda: tensor), result.has_kernel)
-        self._notes.attach(tensor, note, ())
+        # TensorFlow shows its own ops only afterwards, in its graph.
+        if (note := self.notes.read(x)) is None and depth and (made := self.notes.made_by(x)):
+            function, operands = made
+            arguments = tuple(operands), {}
+            self._run(self._mark, rules.of(function), function, arguments, None, x, depth - 1)
+            return self.notes.read(x)
         return note
 
-    def _call_of(self, function: Shown, operands: list[Any]) -> Call:
-        inputs, _ = binding.split(function, "", operands, {})
+    def _run(
+        self,
+        mark: marks.Mark,
+        rule: Any,
+        operation: Any,
+        arguments: Any,
+        training: Any,
+        result: Tensor | None = None,  # If the framework has made it already.
+        depth: int = _DEEPEST,
+    ) -> Any:
+        given: list[Any] = []
+        form = _form_of(arguments, given)
+        tensors: dict[Slot, Tensor] = {}
+        notes = [_joined(self._note_of(x, depth), x, tensors) for x in given]
+        given = [x if note else self.notes.plain(x) for x, note in zip(given, notes)]
+        sources = tuple(note.chain if note else Outline.of(x) for x, note in zip(given, notes))
+        is_open = all(
+            note or not backend.is_dense(x) or self.notes.is_open(x)
+            for x, note in zip(given, notes)
+        )
+        circumstances = self.circumstances(training, self.notes.drops_unread)
+        key = operation if isinstance(operation, Shown) else None, form, sources, is_open
+        make = functools.partial(_plan, rule, operation, arguments, sources, circumstances, is_open)
+        plan = mark.plans.get((key, circumstances), lambda: make(result is not None))
+        outcome: _Outcome = plan.rest
+        if plan.result is None and outcome.chain is None:
+            return None
 
-        def stock(tensors: Sequence[Tensor]) -> Tensor:
-            return function.apply(*tensors)
-
-        return Call(function, inputs, {}, None, self.choices, stock, self.may_wait_for)
-
-    @staticmethod
-    def _attempt(call: Call) -> Pending | None:
-        rule = rules.of(call.operation)
-        result = rule.attempt(call) if rule else None
-        return result if isinstance(result, Pending) else None
-
-    def _hand_out(self, call: Call, result: Any) -> Any:
-        if not isinstance(result, Pending):
-            return self._with_detour(call, result)
-        if not self._notes.is_open(result.source):
-            return result.compute()
-        if result.producer:
-            return self._run_at_once(call, result)
-        if not result.has_kernel:
-            y = result.compute()
-            if self._notes.drops_unread:
-                self._notes.attach(y, _Note(result._replace(by_stock=lambda: y)), ())
-            return y
-        assert result.norm is not None
-        if result.norm.engine.name != "native":  # XLA finds such chains by itself.
-            return result.compute()
-        # What is kept must not keep the layer's input alive, which `by_stock` would.
-        result = result._replace(norm=result.norm.settled(result.source), by_stock=None)
-        y = self._with_detour(call, result.compute(later=True))
-        if self._notes.is_unread(y):
-            self._notes.attach(y, _Note(result), result.tensors)
+        for x, note, slot, is_read_through in zip(
+            given, notes, plan.inputs, outcome.is_read_through
+        ):
+            if note is None:
+                tensors[slot] = x
+            elif note.own_slot and not is_read_through:
+                tensors[note.own_slot] = self.notes.plain(x)
+        execute(plan.actions, tensors)
+        for index, slot in outcome.replacements.items():
+            self.notes.attach(given[index], _Note(Chain(slot), None, {slot: tensors[slot]}), ())
+        y = tensors[plan.result] if result is None else result
+        if any(outcome.is_read_through) and not self.notes.drops_unread:
+            y = self._with_detour(operation, y, given, outcome.is_read_through)
+        if (chain := outcome.chain) and (chain.moments or self.notes.is_unread(y)):
+            needed = {slot: tensors[slot] for slot in chain.slots if slot is not plan.result}
+            changeable = [] if chain.moments else list(needed.values())
+            self.notes.attach(y, _Note(chain, plan.result, needed), changeable)
         return y
 
-    def _run_at_once(self, call: Call, result: Pending) -> Tensor:
-        """A kernel that waited here would run twice for a second reader. So it only guesses."""
-        assert result.producer is not None
-        if not (call.training and result.is_open and self.has(_BATCH_NORMS)):
-            return self._with_detour(call, result.compute())
-        measured = result.producer.measure()
-        y = self._with_detour(call, measured.tensor)
-        self._notes.attach(y, measured._replace(tensor=None), ())
-        return y
-
-    def _with_detour(self, call: Call, y: Tensor) -> Tensor:
+    def _with_detour(
+        self, operation: Any, y: Tensor, given: list[Tensor], is_read_through: list[bool]
+    ) -> Tensor:
         """Lets a gradient reach an input that was read through, in case somebody asks for it."""
-        is_read_through = any(isinstance(x, _Noted) and x.is_taken for x in call.inputs)
-        if self._notes.drops_unread or not is_read_through:
-            return y
-        variables, count = getattr(call.operation, "trainable_variables", []), len(call.inputs)
-        operation, stock = call.operation, call.stock
+        variables, count = getattr(operation, "trainable_variables", []), len(given)
+        inputs = [
+            x if is_read else self.notes.plain(x) for x, is_read in zip(given, is_read_through)
+        ]
 
         def stepwise(*tensors: Tensor) -> Tensor:
-            with (
-                keras.StatelessScope(list(zip(variables, tensors[count:]))),
-                internals.autocast_as(operation),
-            ):
-                return stock(tensors[:count])
+            values = list(zip(variables, tensors[count:]))
+            with keras.StatelessScope(values), internals.autocast_as(operation):
+                return own_code(operation, *tensors[:count])
 
-        inputs = [
-            x.handed_out if isinstance(x, _Noted) and x.is_taken else x.tensor()
-            for x in call.inputs
-        ]
-        return self._notes.with_detour(y, stepwise, [*inputs, *map(internals.raw_value, variables)])
+        return self.notes.with_detour(y, stepwise, [*inputs, *map(internals.raw_value, variables)])
 
 
-class _Noted(Value):
-    """A tensor that Python code holds, and may hand to others too."""
+def _form_of(item: Any, tensors: list[Any]) -> Hashable:
+    """Some arguments without their tensors, which it adds to the list."""
+    if isinstance(item, _CONSTANTS):
+        return item
+    if type(item) is dict:
+        return tuple((name, _form_of(value, tensors)) for name, value in item.items())
+    if type(item) in (list, tuple):
+        return type(item), *(_form_of(each, tensors) for each in item)
+    tensors.append(item)
+    return Slot
 
-    may_be_shared = True
 
-    def __init__(self, tensor: Tensor, note: _Note, notes: Any) -> None:
-        super().__init__(note.pending)
-        self.handed_out, self._is_better, self._notes = tensor, note.is_better, notes
+def _joined(note: _Note | None, x: Tensor, tensors: dict[Slot, Tensor]) -> _Note | None:
+    """Adds the note's tensors. Of two results of one plan, which share slots, one loses it."""
+    own = {**note.tensors, **({note.own_slot: x} if note.own_slot else {})} if note else {}
+    if any(tensors.get(slot, tensor) is not tensor for slot, tensor in own.items()):
+        return None
+    tensors.update(own)
+    return note
 
-    def tensor(self) -> Tensor:
-        if not self._is_better:
-            self.unfinished = Pending(self._notes.plain(self.handed_out))
-            return self.unfinished.source
-        return super().tensor()
 
-    def resolve(self, tensor: Tensor) -> None:
-        super().resolve(tensor)
-        self._is_better = True
-        self._notes.attach(self.handed_out, _Note(self.unfinished, is_better=True), ())
+def _plan(
+    rule: Rule,
+    operation: Any,
+    arguments: Any,
+    sources: Sequence[Chain | Outline],
+    circumstances: Circumstances,
+    is_open: bool,
+    has_result: bool,
+) -> Plan:
+    planner = Planner(bool(circumstances.training))
+    chains = [each if isinstance(each, Chain) else Chain(Slot(each)) for each in sources]
+    values = [Value(planner, chain) for chain in chains]
+    unused = iter(values)
+    args, kwargs = binding.mapped(
+        lambda x: x if isinstance(x, _CONSTANTS) else next(unused), arguments
+    )
+    inputs, options = binding.split(operation, rule.method, args, kwargs)
+    options.pop("training", None)
+    call = Call(planner, operation, inputs, options, circumstances)
+    is_shown = isinstance(operation, Shown)
+    result: Slot | None
+    try:
+        chain = rule.attempt(call)
+        if has_result:
+            result, noted = (
+                (None, chain)
+                if chain.on_kernels
+                else _handed_out(chain, chain.source.like(chain.shape))
+            )
+        elif is_shown and not chain.on_kernels:
+            raise Declined
+        else:
+            result, noted = _hand_out(call, chain, is_open)
+    except Declined as declined:
+        if is_shown:
+            return Plan([], [], None, [], _Outcome(None, [], {}))
+        method = functools.partial(getattr(type(operation), rule.method), operation)
+        function, slots = binding.deferred(method, args, kwargs)
+        steps, noted = (Step(visit=call.visit),), None
+        result = planner.function(function, slots, steps=steps, why=str(declined))
+
+    read = {slot for action in planner.actions for slot in action.inputs}
+    own_slots = [each.handed_out.get(len(each.steps)) for each in chains]
+    is_read_through = [bool(own) and own not in read and own is not result for own in own_slots]
+    replacements = {
+        index: value.chain.source
+        for index, (value, before, own) in enumerate(zip(values, chains, own_slots))
+        if circumstances.may_wait and value.chain is not before and value.chain.source is not own
+    }
+    kept = [result, *replacements.values(), *(noted.slots if noted else ())]
+    outcome = _Outcome(noted, is_read_through, replacements)
+    layers = [] if is_shown else [operation]
+    return Plan(planner.closed(kept), [each.source for each in chains], result, layers, outcome)
+
+
+def _hand_out(call: Call, chain: Chain, is_open: bool) -> tuple[Slot, Chain | None]:
+    """The result, and the chain for its note if a later layer could gain from one."""
+    planner, circumstances = call.planner, call.circumstances
+    first = chain.steps[0] if chain.steps and is_open else None
+    if isinstance(first, WindowStep):
+        # It would run twice for a second reader, so it cannot wait. Nor can the next layer be seen
+        # from here, so it computes the mean and the variance in case that is a batch norm.
+        may_help = call.training and circumstances.may_meet(keras.layers.BatchNormalization)
+        if not (may_help and len(chain.steps) == 1 and chain.can_write("batch_norm")):
+            return chain.finish(planner), None
+        measured = first.measure(planner, chain.source)
+        return measured.source, measured
+    if isinstance(first, NormStep) and chain.on_kernels == len(chain.steps):
+        if first.engine.name != "native":  # XLA finds such chains by itself.
+            return chain.finish(planner), None
+        steps = (first.repeatable(planner, chain.source), *chain.steps[1:])
+        result, _ = steps[0].plan(planner, chain.source, steps[1:], is_lazy=True)
+        return _handed_out(Chain(chain.source, steps), result)
+    result = chain.finish(planner)
+    return _handed_out(chain, result) if first and circumstances.may_wait else (result, None)
+
+
+def _handed_out(chain: Chain, result: Slot) -> tuple[Slot, Chain]:
+    return result, Chain(chain.source, chain.steps, {**chain.handed_out, len(chain.steps): result})

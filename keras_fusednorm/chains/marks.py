@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import keras
 
 from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.plans.keeping import Plans
+from keras_fusednorm.walking import walk
 
 MARK = "_accelerated"
 
@@ -25,13 +27,16 @@ class Mark:
     """Keras neither tracks it nor saves it."""
 
     def __init__(self) -> None:
-        self.owners: dict[object, Choices] = {}  # By the `token` of each model that it is in.
-        self.choices = Choices()  # The latest of those.
+        # By the `token` of each model that it is in. One that is only explained has no choices.
+        self.owners: dict[object, Choices | None] = {}
+        self.choices: Choices | None = None  # The latest of those.
         self.own_choices: Choices | None = None  # If this layer is one that was accelerated.
         self.token = object()
         self.hooks: dict[str, Any] = {}
         self.children: tuple[int, ...] = ()  # The layers that it had when it was last looked at.
-        self.plan: Any = None  # For a Functional model.
+        self.classes: frozenset[type] | None = None  # Those of all the layers in it.
+        self.plans = Plans()  # For its calls from Python code.
+        self.graph: Any = None  # For a Functional model.
 
 
 class _Attributes(dict[str, Any]):
@@ -66,21 +71,28 @@ def mark_of(layer: Any) -> Mark | None:
     return vars(layer).get(MARK) if isinstance(layer, keras.Layer) else None
 
 
-def own(layer: keras.Layer, owners: dict[object, Choices]) -> Mark:
+def own(layer: keras.Layer, owners: dict[object, Choices | None]) -> Mark:
     if MARK not in vars(layer):
         object.__setattr__(layer, "__dict__", _Attributes(vars(layer), **{MARK: Mark()}))
     mark: Mark = vars(layer)[MARK]
     for token, choices in owners.items():
-        mark.owners[token] = mark.choices = choices
+        mark.owners[token], mark.choices = choices, choices or mark.choices
     return mark
 
 
-def disown(layer: keras.Layer, owner: Mark) -> None:
+def classes_in(model: keras.Layer) -> frozenset[type]:
+    """It only guides guesses, so it need not see a layer that is added deep inside the model."""
+    mark: Mark = getattr(model, MARK)
+    mark.classes = mark.classes or frozenset(type(layer) for _, layer in walk(model))
+    return mark.classes
+
+
+def disown(layer: keras.Layer, token: object) -> None:
     """With its last owner gone, a layer is as it was before the first."""
     if mark := mark_of(layer):
-        mark.owners.pop(owner.token, None)
+        mark.owners.pop(token, None)
         if mark.owners:
-            mark.choices = list(mark.owners.values())[-1]
+            mark.choices = next(filter(None, reversed(mark.owners.values())), None)
             return
         object.__setattr__(layer, "__dict__", dict(vars(layer)))
 

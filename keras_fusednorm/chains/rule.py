@@ -1,6 +1,6 @@
-"""What a rule is given, and what it gives back."""
+"""What a rule is given. It decides from shapes, dtypes and settings, and touches no tensor."""
 
-import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,156 +8,200 @@ import keras
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm import engines
-from keras_fusednorm.backend import Tensor, library
-from keras_fusednorm.chains import report
+from keras_fusednorm.backend import Tensor
 from keras_fusednorm.chains.known import Known
 from keras_fusednorm.chains.marks import Choices
-from keras_fusednorm.chains.pending import Pending, Shape, Value
-from keras_fusednorm.engines.base import stand_in
+from keras_fusednorm.chains.steps import Chain, Step, Visit
+from keras_fusednorm.engines.base import Op, Use
 from keras_fusednorm.layers.common import HasEngine
-from keras_fusednorm.ops import activations
+from keras_fusednorm.ops import arguments
+from keras_fusednorm.plans.executor import ReadWeights, Weight
+from keras_fusednorm.plans.plan import NO_BATCH, Action, Outline, Shape, Slot
+from keras_fusednorm.plans.planner import Planner
 
 
-class Declined(NamedTuple):
-    """The layer's own code has to run."""
-
-    why: str = ""
+class Declined(Exception):
+    """The layer's own code has to run. The message, if there is one, tells `explain` why."""
 
 
-Result = Pending | Declined | Tensor
+def require(condition: object, why: str = "") -> None:
+    if not condition:
+        raise Declined(why)
 
 
-@dataclasses.dataclass
-class Call:
-    """One call of a layer, or of an op."""
+class Circumstances(NamedTuple):
+    """What a plan depends on, beside its layers and the outlines of its inputs."""
 
-    operation: Any
-    inputs: list[Value]
-    options: dict[str, Any]  # The other arguments that were given. Tensors are `Value`s.
-    training: Any
+    training: bool | None
     choices: Choices
-    stock: Callable[[Sequence[Tensor]], Any]  # The operation's own code, on these inputs.
-    # Whether a step that has no kernel of its own could end up in one of such a layer's.
-    may_wait_for: Callable[[tuple[type, ...]], bool]
+    classes: frozenset[type]  # Those of all the model's layers.
+    may_wait: bool  # Whether a step that no kernel takes in the end costs nothing by waiting.
+    process: tuple[Any, ...]  # The settings of the process that the engines go by.
+
+    def may_meet(self, kinds: type | tuple[type, ...]) -> bool:
+        return any(issubclass(each, kinds) for each in self.classes)
+
+
+class Value:
+    """An input of a layer. A rule either goes on with its chain, or asks for its tensor."""
+
+    def __init__(self, planner: Planner, chain: Chain, is_shared: bool = False) -> None:
+        self._planner, self.chain = planner, chain
+        self.is_shared = is_shared  # Whether other layers read it too.
+        self.is_fixed = False  # Whether somebody may take a gradient at this very tensor.
+
+    @property
+    def shape(self) -> Shape:
+        return self.chain.shape
+
+    @property
+    def dtype(self) -> str:
+        return str(self.chain.source.outline.dtype)
+
+    @property
+    def has_mask(self) -> bool:
+        return not self.chain.steps and self.chain.source.outline.has_mask
+
+    def slot(self) -> Slot:
+        if self.chain.steps:
+            self.chain = Chain(self.chain.finish(self._planner))
+        return self.chain.source
+
+    def take(self) -> Chain:
+        """The chain that this reader may go on with. Shared work is done only once."""
+        return Chain(self.slot()) if self.is_shared else self.chain
+
+    def can_write(self, kind: str) -> bool:
+        return not self.is_shared and self.chain.can_write(kind)
+
+    def then(self, step: Step) -> Chain:
+        """The step joins the kernel before it if it can, and else begins a chain."""
+        return (self.chain if self.can_write(step.kind) else Chain(self.slot())).then(step)
+
+    def replace(self, slot: Slot) -> None:
+        """From now on this tensor, which a kernel has written on the side, stands for it."""
+        if not self.is_fixed:
+            self.chain = Chain(slot)
+
+
+class Call:
+    """One call of a layer or of an op, to be put into a plan."""
+
+    def __init__(
+        self,
+        planner: Planner,
+        operation: Any,
+        inputs: list[Value],
+        options: dict[str, Any],  # The other arguments that were given. Tensors are `Value`s.
+        circumstances: Circumstances,
+    ) -> None:
+        self.planner, self.operation = planner, operation
+        self.inputs, self.options, self.circumstances = inputs, options, circumstances
+        self.training = circumstances.training
+        values = [*inputs, *(each for each in options.values() if isinstance(each, Value))]
+        self.visit = Visit(operation, tuple(value.shape for value in values))
 
     @property
     def x(self) -> Value:
         return self.inputs[0]
 
-    def by_stock(self) -> Any:
-        return self.stock([value.tensor() for value in self.inputs])
+    @property
+    def engine_name(self) -> str:
+        """A layer of ours may name its own."""
+        own = self.operation.engine if isinstance(self.operation, HasEngine) else "auto"
+        return self.circumstances.choices.engine if own == "auto" else own
 
+    @property
     def is_in_own_dtype(self) -> bool:
         """Whether Keras would hand the inputs to the layer as they are."""
         dtypes = {value.dtype for value in self.inputs}
         return dtypes == {getattr(self.operation, "compute_dtype", self.x.dtype)}
 
-    def own_activation(self) -> tuple[activations.Activation, activations.Function]:
-        """The part of the layer's `activation` that a kernel applies, and the part after it."""
-        function = activations.get(self.operation.activation)
-        if isinstance(function, keras.Layer) and function.compute_dtype != self.x.dtype:
-            return activations.LINEAR, function
-        return activations.split(function)
+    @property
+    def alone(self) -> Callable[..., Tensor]:
+        return functools.partial(own_code, self.operation)
 
-    def activated(self, y: Tensor) -> Tensor:
-        return activations.get(self.operation.activation)(y)
+    def require_plain_inputs(self) -> None:
+        require(self.is_in_own_dtype, "it computes in another dtype")
+        has_mask = self.options.get("mask") is not None or any(x.has_mask for x in self.inputs)
+        require(not has_mask, "it is given a mask")
 
-    def engine(
-        self, op: str, *, trains: bool | None = None, derived: bool = True, splits: bool = True
-    ) -> engines.Engine | None:
-        """None where the layer's own code is all that there is, or just as good."""
-        name = engine_name(self.operation, self.choices.engine)
-        if not engines.covers(name, op):
-            return None
-        trains = self.training is True if trains is None else trains
-        x, rehearsal = self.x.unfinished.source, report.current()
-        if rehearsal:
-            request = rehearsal.site._replace(kernel=op, dtype=x.dtype, derived=derived)
-        else:
-            request = engines.request_for(op, x, training=trains, derived=derived)
-        engine = engines.select(name, request._replace(splits=splits))
+    def engine(self, op: Op, use: Use | None = None, trains: bool | None = None) -> engines.Engine:
+        """Declines where the layer's own code is all that there is, or is faster."""
+        name, source = self.engine_name, self.x.chain.source.outline
+        require(engines.covers(name, op.name), f"the {name!r} engine does not have it")
+        trains = bool(self.training) if trains is None else trains
+        request = engines.request_at(source.site, op.name, source.dtype, trains, op.derived)
+        engine = engines.select(name, request._replace(splits=op.splits))
         if engine is engines.PLAIN:
-            return None
-        return stand_in(engine) if rehearsal else engine
+            raise Declined(engines.why_not_native(request))
+        require(engine.name == "native" or not op.competes, "only the native engine has it")
+        if name != "native" and (why := op.why_slower(use or Use(source.dtype, self.x.shape))):
+            raise Declined(why)
+        return engine
 
-    def why_framework_wins(self, engine: engines.Engine) -> str | None:
-        """For the kernels that compete with the framework's best: why it keeps this call."""
-        if engine.name != "native":
-            return "only the native engine has it"
-        if self.choices.engine == "native":
-            return None
-        if self.x.dtype not in ("float32", "float64"):
-            return "the framework is faster in half precision"
-        if library.instruction_set() == "baseline":
-            return "the framework is faster on a processor without AVX2"
-        return None
+    def weights(self, layer: Any = None, **attributes: str) -> dict[str, Slot]:
+        """By the op's name for each, the layer's attribute. Those that it lacks are left out."""
+        layer, dtype = layer or self.operation, arguments.at_least_float32(self.x.dtype)
+        weights, slots = [], {}
+        for name, attribute in attributes.items():
+            variable = internals.stored_variable(layer, attribute)
+            if variable is None and getattr(layer, attribute) is None:
+                continue
+            shape = () if variable is None else tuple(variable.shape)
+            is_computed = attribute == "kernel" and getattr(layer, "lora_enabled", False)
+            if variable is not None and (is_computed or {variable.dtype, self.x.dtype} != {dtype}):
+                variable = None
+            weights.append(Weight(layer, attribute, dtype, variable))
+            slots[name] = Slot(Outline(shape, dtype), NO_BATCH)
+        work = ReadWeights(weights, bool(self.training))
+        self.planner.actions.append(Action(work, (), tuple(slots.values())))
+        return slots
 
-    def why_plain_product_stays(self) -> str | None:
-        """On ARM a framework may reach a matrix unit, so a kernel must save a pass over memory."""
-        if self.choices.engine == "native" or library.instruction_set() != "neon":
-            return None
-        waiting = self.x.pending
-        has_work_before = (
-            waiting.norm or waiting.padding or waiting.activation != activations.LINEAR
+    def by_function(
+        self, function: Callable[..., Any], inputs: Sequence[Slot], engine: Any, word: str
+    ) -> Chain:
+        """For a layer whose op needs some of the framework's ops around it."""
+        steps = (Step(visit=self.visit, word=word),)
+        layer = self.operation
+        return Chain(
+            self.planner.function(function, inputs, None, layer, steps=steps, engine=engine)
         )
-        has_work_after = self.own_activation()[0] != activations.LINEAR
-        if (
-            has_work_before
-            or has_work_after
-            or self.may_wait_for((keras.layers.BatchNormalization,))
-        ):
-            return None
-        return "on ARM the framework keeps a plain product"
+
+
+def own_code(operation: Any, *tensors: Tensor) -> Tensor:
+    if not isinstance(operation, keras.Layer):
+        return operation(*tensors)
+    return type(operation).call(operation, list(tensors) if len(tensors) > 1 else tensors[0])
 
 
 class Rule:
-    """What one family of layers adds to a pending value, or how its kernel takes one in."""
+    """How one family of layers becomes steps."""
 
     known: ClassVar[Known] = Known(())
     functions: ClassVar[tuple[str, ...]] = ()  # The classes that `keras.ops` leaves in a graph.
     method: ClassVar[str] = "call"  # The layer's method that the rule stands in for.
-    is_derived: ClassVar[bool] = True  # Whether its op's formulas have a backward pass.
+    has_kernel: ClassVar[bool] = True  # Whether such a layer has one whatever is around it.
 
     def covers(self, layer: keras.Layer) -> bool:
         return isinstance(layer, self.known.classes)
 
-    def op_of(self, layer: keras.Layer) -> str | None:
-        """The name of the op, for a layer that has a kernel whatever is around it."""
-        return None
-
     def why_stock(self, layer: keras.Layer) -> str | None:
-        """Why this very layer has to run its own code. It may change its mind."""
-        if not layer.built and self.op_of(layer):
+        """Why this very layer has to run its own code, whatever its input is."""
+        if self.has_kernel and not layer.built:
             return "it is not built yet"
         if layer.quantization_mode:
             return "it is quantized"
         return self.known.why_not(layer)
 
-    def is_too_small(self, layer: keras.Layer, shape: Shape) -> bool:
-        """Whether `apply` is sure to decline this size under "auto". It saves a call's overhead."""
-        return False
-
-    def apply(self, call: Call) -> Result:
+    def apply(self, call: Call) -> Chain:
+        """The layer's result. It raises `Declined` before it plans any work of its own."""
         raise NotImplementedError
 
-    def attempt(self, call: Call) -> Result:
+    def attempt(self, call: Call) -> Chain:
         """As `apply`, after the checks that every rule needs."""
-        operation = call.operation
-        is_layer = isinstance(operation, keras.Layer)
-        if not call.inputs or not all(value.is_dense_float for value in call.inputs):
-            return Declined("its input is not a dense tensor of floats")
-        if is_layer and (why := self.why_stock(operation)):
-            return Declined(why)
-        with internals.autocast_as(operation):
-            result = self.apply(call)
-        if isinstance(result, Pending):
-            return result._replace(by_stock=call.by_stock)
-        if isinstance(result, Declined) and result.why:
-            for value in call.inputs:
-                report.note(value.unfinished.parts, f"{operation.name} is left: {result.why}")
-        return result
-
-
-def engine_name(layer: Any, of_model: str) -> str:
-    """A layer of ours may name its own."""
-    return layer.engine if isinstance(layer, HasEngine) and layer.engine != "auto" else of_model
+        if isinstance(call.operation, keras.Layer) and (why := self.why_stock(call.operation)):
+            raise Declined(why)
+        are_floats = call.inputs and all(value.dtype in arguments.FLOATS for value in call.inputs)
+        require(are_floats, "its input is not a dense tensor of floats")
+        return self.apply(call)

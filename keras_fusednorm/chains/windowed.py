@@ -1,223 +1,198 @@
-"""One call of a convolution, a dense or a pooling layer, which waits to learn what follows it."""
+"""The step of a convolution, a dense or a pooling layer. It applies other steps on either side."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import functools
+from collections.abc import Mapping
+from typing import Any
 
 import keras
+from keras import ops
 
-from keras_fusednorm.backend import Tensor, Tensors, backend
-from keras_fusednorm.chains import report
-from keras_fusednorm.chains.norm_call import NormCall
-from keras_fusednorm.chains.pending import Measured, Pending, Shape, Value
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call
-from keras_fusednorm.engines.base import Engine
-from keras_fusednorm.ops import arguments, windows
-from keras_fusednorm.ops.activations import LINEAR, Activation
+from keras_fusednorm.backend import backend
+from keras_fusednorm.chains.rule import Call, Value, require
+from keras_fusednorm.chains.steps import Chain, KernelStep, Step, Steps, count_in_order, merged
+from keras_fusednorm.engines.base import Use
+from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Window, Windowed
+from keras_fusednorm.plans.plan import NO_BATCH, Outline, Shape, Slot
+from keras_fusednorm.plans.planner import Planner
 
 
-class Geometry(NamedTuple):
-    """How a layer's window moves, in the words of Keras's arguments."""
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class WindowStep(KernelStep):
+    shape: Shape
+    channel_axis: int
+    is_image: bool = True  # Whether the op takes images. A dense layer's takes any rank.
 
-    size: Sequence[int]
-    strides: Sequence[int]
-    dilation_rate: Sequence[int]
-    padding: str
-    data_format: str
+    def can_write(self, kinds: Any) -> bool:
+        return super().can_write(kinds) and kinds[0] != "residual"  # The op adds it to a norm.
 
-    @property
-    def rank(self) -> int:
-        return len(self.size)
+    def accepts(self, step: Step) -> bool:
+        is_same_engine = getattr(step, "engine", self.engine).name == self.engine.name
+        return is_same_engine and step.channel_axis in (None, self.channel_axis)
 
-    @property
-    def channel_axis(self) -> int:
-        return 1 if self.data_format == "channels_first" else self.rank + 1
+    def reading(self, call: Call, x: Value, weights: Mapping[str, Slot]) -> Chain:
+        """Its chain, in which it applies as many of the steps that wait in x as it can."""
+        chain = x.take()
+        kinds = [step.kind if self.accepts(step) else "" for step in reversed(chain.steps)]
+        start = len(chain.steps) - count_in_order(reversed(self.op.reads), kinds)
+        first = chain.steps[0] if start == 1 else None
+        if isinstance(first, WindowStep) and first._hands_on(chain.steps[1:], call.training):
+            source, before = first._run_alone(call.planner, chain.source, chain.steps[1:])
+        else:
+            start = max(start, chain.on_kernels) if start else 0
+            before = chain.steps[start:]
+            source = chain.finish(call.planner, start) if before else x.slot()
+        inputs = {**weights, **merged(before, "inputs", "in_")}
+        return Chain(source, (dataclasses.replace(self, before=before, inputs=inputs),))
 
+    def plan(self, planner: Planner, x: Slot, following: Steps) -> tuple[Slot, Steps]:
+        kinds = [step.kind if self.accepts(step) else "" for step in following]
+        count = count_in_order(self.op.writes, kinds)
+        if kinds[1:2] == ["residual"]:
+            # A norm that measures takes a pass of its own anyway. An unknown size might broadcast.
+            measures = any(map(_measures, (*self.before, following[0])))
+            count = 0 if count < 2 or measures or None in self.shape[1:] else count
+        if count == 0:
+            return self._run_alone(planner, x, following)
+        return self._run(planner, x, following[:count])["y"], following[count:]
 
-@dataclasses.dataclass
-class WindowedCall:
-    part: Part
-    engine: Engine
-    make_op: Callable[..., Windowed]  # It takes the fields that all such ops share.
-    geometry: Geometry
-    weights: Tensors  # A kernel among them has two spatial axes.
-    before: Pending
-    takes_stage: bool = True  # Whether it can apply a norm and an activation as it reads.
-    takes_padding: bool = True
-    takes_residual: bool = False  # Whether it can add one as it writes.
-    shape: Shape = ()  # The result's. Every later rule asks for it, so it is worked out once.
+    def measure(self, planner: Planner, x: Slot) -> Chain:
+        """Its plain result, with the mean and the variance that a batch norm would need."""
+        results = self._run(planner, x, (), measures=True)
+        return Chain(results.pop("y"), moments=(self.channel_axis, results))
 
-    def __post_init__(self) -> None:
-        if len(self.shape) == 0:
-            self.shape = self._output_shape()
+    def _can_measure_for(self, following: Steps) -> bool:
+        is_wanted = bool(following) and getattr(following[0], "wants_moments", False)
+        return is_wanted and self.accepts(following[0]) and "batch_norm" in self.op.writes
 
-    @property
-    def norm_before(self) -> NormCall | None:
-        return self.before.norm
+    def _hands_on(self, following: Steps, training: bool | None) -> bool:
+        """Whether the next kernel had better apply these, which this one could apply as it writes.
 
-    @property
-    def is_empty(self) -> bool:
-        return any(size is not None and size < 1 for size in (*self.before.shape, *self.shape))
+        A norm that measures cannot start before all is written. A lone rectifier's gradient needs
+        no pass of its own in the kernel that reads it.
+        """
+        activation = following[0].settings.get("activation") if following else None
+        is_rectifier = activation is not None and activation.kind in ("relu", "leaky_relu")
+        return self._can_measure_for(following) or (is_rectifier and training is not False)
 
-    @property
-    def parts(self) -> tuple[Part, ...]:
-        return *self.before.parts, self.part
-
-    def why_slower(self, call: Call) -> str | None:
-        """For the kernels that compete with the framework's best: why it keeps this call."""
-        if (why := call.why_framework_wins(self.engine)) or call.choices.engine == "native":
-            return why
-        if self.geometry.channel_axis == 1:
-            return "the framework is faster with channels first"
-        op = self._bare_op()
-        if op.is_plain_product(self._kernel_shape) and (why := call.why_plain_product_stays()):
-            return why
-        return op.why_slower(self._images_shape, self._kernel_shape)
-
-    def reading(self, x: Value) -> "WindowedCall":
-        self.before = self._take(x)
-        return self
-
-    def followed_by(self, call: Call) -> Pending | Tensor:
-        """With the layer's own activation."""
-        fused, last = call.own_activation()
-        if last is not keras.activations.linear:
-            return last(self.finish())
-        return Pending(self.before.source, self, activation=fused)
-
-    def takes(self, norm: NormCall, residual: Tensor | None = None) -> bool:
-        if residual is not None:
-            # Where a norm measures, the last pass is its own. An unknown size might broadcast.
-            is_measured = any(each and each.op.measured for each in (norm, self.before.norm))
-            if is_measured or not self.takes_residual or None in self.shape[1:]:
-                return False
-        on_channels = norm.op.axis == self.geometry.channel_axis and not norm.op.groups
-        return on_channels and norm.engine.name == self.engine.name
-
-    def finish(
-        self,
-        norm: NormCall | None = None,
-        activation: Activation = LINEAR,
-        parts: Sequence[Part] = (),
-        residual: Tensor | None = None,
-    ) -> Tensor:
-        self._report(parts)
-        return self._run(norm, activation, residual)["y"]
-
-    def measure(self) -> Measured:
-        self._report(())
-        results = self._run(None, LINEAR, measures=True)
-        moments = arguments.only(results, *MOMENTS)
-        return Measured(results["y"], moments, self.geometry.channel_axis, self.parts)
-
-    @property
-    def _images_shape(self) -> Shape:
-        """A sequence is an image of one row."""
-        batch, *sizes = self.before.shape
-        channels = sizes.pop(self.geometry.channel_axis - 1)
-        return batch, *[1] * (2 - self.geometry.rank), *sizes, channels
-
-    @property
-    def _kernel_shape(self) -> Shape:
-        return tuple(self.weights["kernel"].shape) if "kernel" in self.weights else ()
-
-    def _output_shape(self) -> Shape:
-        batch, *sizes, channels = self._bare_op().output_shape(
-            self._images_shape, self._kernel_shape
-        )
-        sizes = sizes[2 - self.geometry.rank :]
-        is_first = self.geometry.channel_axis == 1
-        return (batch, channels, *sizes) if is_first else (batch, *sizes, channels)
-
-    def _take(self, x: Value) -> Pending:
-        """As much of the input's pending steps as the kernel can apply."""
-        pending = x.pending
-        if pending.padding is not None:
-            pads_channels = any(pending.padding[self.geometry.channel_axis])
-            if pads_channels or not self.takes_padding:
-                return Pending(x.tensor())
-        if self._reads(pending):
-            return x.take().grounded()
-        if pending.unpadded is None:
-            return Pending(x.tensor())
-        return Pending(pending.unpadded.tensor(), padding=pending.padding, parts=pending.parts[-1:])
-
-    def _reads(self, pending: Pending) -> bool:
-        norm = pending.norm
-        if pending.residual is not None or (norm and not self.takes(norm)):
-            return False
-        # The kernel before applies all this for nothing as it writes, unless it has to measure
-        # first. A lone rectifier is better read, since its gradient then needs no pass of its own.
-        is_measured = (
-            norm and norm.wants_moments and pending.producer and pending.producer.takes(norm)
-        )
-        is_rectifier = not norm and pending.activation.kind in ("relu", "leaky_relu")
-        if pending.producer and not (is_measured or is_rectifier):
-            return False
-        return self.takes_stage or not (norm or pending.activation != LINEAR)
-
-    def _report(self, after: Sequence[Part]) -> None:
-        """Each norm's row has its own side, and this layer's has all."""
-        if report.current() is None:
-            return
-        report.ran([part for part in self.before.parts if part.word != "padding"], self.engine.name)
-        report.ran(after, self.engine.name)
-        report.ran([*self.parts, *after], self.engine.name, only=self.part)
-
-    def _bare_op(self) -> Windowed:
-        """For an input that has its padding already."""
-        return self._op(None, Stage("in_"), Stage("out_"), measures=False)
-
-    def _op(
-        self, padding: windows.Padding | None, before: Stage, after: Stage, measures: bool
-    ) -> Windowed:
-        geometry = self.geometry
-        zeros = [(0, 0)] * geometry.rank
-        if padding is not None:
-            spatial = (axis for axis in range(1, len(padding)) if axis != geometry.channel_axis)
-            zeros = [(padding[axis][0], padding[axis][1]) for axis in spatial]
-        if geometry.padding == "causal":
-            reach = geometry.dilation_rate[0] * (geometry.size[0] - 1)
-            zeros = [(zeros[0][0] + reach, zeros[0][1])]
-        steps = zip(geometry.strides, geometry.dilation_rate, zeros)
-        moving = [Window(stride, dilation, *sides) for stride, dilation, sides in steps]
-        rows, columns = [Window(), Window(), *moving][-2:]
-        return self.make_op(rows, columns, geometry.padding == "same", before, after, measures)
-
-    def _as_operand(self, x: Tensor) -> Tensor:
-        return windows.as_images(x, self.geometry.data_format)
-
-    def _as_result(self, y: Tensor) -> Tensor:
-        return windows.like_input(y, self.geometry.rank + 2, self.geometry.data_format)
+    def _run_alone(self, planner: Planner, x: Slot, following: Steps) -> tuple[Slot, Steps]:
+        if not self._can_measure_for(following):
+            return self._run(planner, x, ())["y"], following
+        measured = self.measure(planner, x)
+        norm: Any = following[0]
+        return measured.source, (norm.with_moments_of(measured), *following[1:])
 
     def _run(
-        self,
-        norm: NormCall | None,
-        activation: Activation,
-        residual: Tensor | None = None,
-        measures: bool = False,
-    ) -> Tensors:
-        before = self.before
-        inputs = {"x": self._as_operand(before.source), **self.weights}
-        if residual is not None:
-            together = backend.broadcast_batches(inputs["x"], self._as_operand(residual))
-            inputs["x"], inputs["out_residual"] = together
-        axis = len(inputs["x"].shape) - 1
-        first = _stage("in_", before.norm, before.activation, axis)
-        second = _stage("out_", norm, activation, axis, residual is not None)
-        norms = [(stage, each) for stage, each in ((first, before.norm), (second, norm)) if each]
-        for stage, each in norms:
-            inputs |= stage.named(each.tensors)
-        results = self.engine.run(self._op(before.padding, first, second, measures), inputs)
-        for stage, each in norms:
-            each.finish(stage.own(results))
-        return results | {"y": self._as_result(results["y"])}
+        self, planner: Planner, x: Slot, after: Steps, measures: bool = False
+    ) -> dict[str, Slot]:
+        inputs = {"x": self._as_operand(planner, x), **self.inputs}
+        inputs |= merged(after, "inputs", "out_")
+        if residual := inputs.get("out_residual"):
+            pair = inputs["x"], self._as_operand(planner, residual)
+            if x.outline.shape[0] is None and residual.batch is not x.batch:
+                pair = planner.pair(backend.broadcast_batches, *pair)
+            inputs["x"], inputs["out_residual"] = pair
+
+        shape = self._operand_shape(self.shape)
+        read = merged(self.before, "settings")
+        op = dataclasses.replace(
+            self.op.padded(read.pop("padding", ())),
+            before=Stage.of("in_", len(shape) - 1, **read),
+            after=Stage.of("out_", len(shape) - 1, **merged(after, "settings")),
+            measures=measures,
+        )
+        outputs = {"y": x.like(shape)}
+        outputs |= {name: Slot(Outline(shape[-1:]), NO_BATCH) for name in MOMENTS if measures}
+        sides = [(step, "in_") for step in self.before] + [(step, "out_") for step in after]
+        moving = tuple((step.visit.operation, side) for step, side in sides if _moves(step))
+        planner.op(self.engine, op, inputs, outputs, (*self.before, self, *after), moving=moving)
+        return outputs | {"y": self._as_result(planner, outputs["y"])}
+
+    def _operand_shape(self, shape: Shape) -> Shape:
+        return images_shape(shape, self.channel_axis) if self.is_image else shape
+
+    def _as_operand(self, planner: Planner, x: Slot) -> Slot:
+        batch, *sizes = shape = x.outline.shape
+        if self.channel_axis != len(shape) - 1:
+            moved = x.like((batch, *sizes[1:], sizes[0]))
+            x = planner.function(
+                functools.partial(ops.moveaxis, source=1, destination=-1), [x], moved
+            )
+        return planner.reshape(x, (-1, 1, -2, -3)) if self.is_image and len(shape) == 3 else x
+
+    def _as_result(self, planner: Planner, y: Slot) -> Slot:
+        if len(y.outline.shape) > len(self.shape):
+            y = planner.reshape(y, (-1, -3, -4))
+        if self.channel_axis == len(self.shape) - 1:
+            return y
+        move = functools.partial(ops.moveaxis, source=-1, destination=1)
+        return planner.function(move, [y], y.like(self.shape, is_contiguous=False))
 
 
-def _stage(
-    prefix: str, norm: NormCall | None, activation: Activation, axis: int, adds: bool = False
-) -> Stage:
-    op = norm.op.but(axis=axis, activation=activation, has_residual=adds) if norm else None
-    return Stage(prefix, op, activation)
+def _measures(step: Step) -> bool:
+    return bool(getattr(step.settings.get("norm"), "measured", False))
+
+
+def _moves(step: Step) -> bool:
+    return getattr(step.settings.get("norm"), "momentum", None) is not None
+
+
+def images_shape(shape: Shape, channel_axis: int) -> Shape:
+    """With the channels last. A sequence is an image of one row."""
+    batch, *sizes = shape
+    channels = sizes.pop(channel_axis - 1)
+    return batch, *[1] * (2 - len(sizes)), *sizes, channels
+
+
+def windows_of(layer: Any, size: Shape, dilation: Shape) -> tuple[Window, Window, bool]:
+    """The first fields of the op, from the arguments of a Keras layer."""
+    windows = [Window(*pair) for pair in zip(layer.strides, dilation)]
+    if layer.padding == "causal":
+        windows = [windows[0]._replace(before=dilation[0] * (size[0] - 1))]
+    rows, columns = [Window(), *windows][-2:]
+    return rows, columns, layer.padding == "same"
+
+
+def window_step(call: Call, op: Windowed, shape: Shape, kernel: Shape = ()) -> WindowStep:
+    """For an input of this shape. It declines what the op cannot do, or does more slowly."""
+    layer, is_image = call.operation, len(kernel) != 2
+    is_first = is_image and layer.data_format == "channels_first"
+    axis = 1 if is_first else len(shape) - 1
+    given = images_shape(shape, axis) if is_image else shape
+    has_steps = bool(call.x.chain.steps) or own_activation(call)[0] != activations.LINEAR
+    has_steps |= call.circumstances.may_meet(keras.layers.BatchNormalization)
+    trains = call.training is not False
+    engine = call.engine(op, Use(call.x.dtype, given, kernel, is_first, has_steps, trains))
+    require(call.is_in_own_dtype, "it computes in another dtype")
+    batch, *sizes, channels = op.output_shape(given, kernel)
+    sizes = sizes[len(given) - len(shape) :]
+    result = (batch, channels, *sizes) if is_first else (batch, *sizes, channels)
+    require(all(size is None or size > 0 for size in (*shape, *result)), "its output is empty")
+    return WindowStep(
+        visit=call.visit, word=op.word, engine=engine, op=op, shape=result, channel_axis=axis,
+        is_image=is_image,
+    )  # fmt: skip
+
+
+def own_activation(call: Call) -> tuple[activations.Activation, activations.Function]:
+    """The part of the layer's `activation` that a kernel applies, and the part after it."""
+    function = activations.get(getattr(call.operation, "activation", None))
+    if isinstance(function, keras.Layer) and function.compute_dtype != call.x.dtype:
+        return activations.LINEAR, function
+    return activations.split(function)
+
+
+def activated(call: Call, chain: Chain) -> Chain:
+    """With the layer's own activation."""
+    fused, last = own_activation(call)
+    if last is not keras.activations.linear:
+        return Chain(
+            call.planner.function(last, [chain.finish(call.planner)], None, call.operation)
+        )
+    if fused == activations.LINEAR:
+        return chain
+    alone = activations.get(call.operation.activation)
+    return chain.then(
+        Step(visit=call.visit, kind="activation", settings={"activation": fused}, alone=alone)
+    )

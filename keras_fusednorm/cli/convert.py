@@ -9,12 +9,12 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_fusednorm.chains.walking import walk
 from keras_fusednorm.cli import models, terminal, writers
 from keras_fusednorm.cli.advice import with_flags
 from keras_fusednorm.errors import CheckpointError, OptimizerStateWarning
 from keras_fusednorm.printing import printable
 from keras_fusednorm.rewrites.unfuse import to_stock, unfuse
+from keras_fusednorm.walking import walk
 from keras_fusednorm.weights import matching, readers
 from keras_fusednorm.weights.contents import Contents, SavedLayer
 from keras_fusednorm.weights.load import load_weights

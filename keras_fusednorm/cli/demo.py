@@ -11,8 +11,8 @@ import numpy as np
 from keras import layers
 
 from keras_fusednorm.chains.accelerate import accelerate
-from keras_fusednorm.chains.explain import explain
 from keras_fusednorm.cli import idx, terminal
+from keras_fusednorm.explaining.explain import explain
 from keras_fusednorm.printing import table
 
 BATCH_SIZE = 50

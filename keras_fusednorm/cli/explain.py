@@ -3,8 +3,8 @@
 import argparse
 
 from keras_fusednorm.chains.accelerate import accelerate
-from keras_fusednorm.chains.explain import explain
 from keras_fusednorm.cli import models
+from keras_fusednorm.explaining.explain import explain
 
 
 def run(arguments: argparse.Namespace) -> None:

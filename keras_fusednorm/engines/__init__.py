@@ -1,9 +1,10 @@
 """Interchangeable ways to run an op, and the one rule that picks among them."""
 
 import warnings
+from typing import Any
 
-from keras_fusednorm.backend import Tensor, Tensors, backend
-from keras_fusednorm.engines import override
+from keras_fusednorm.backend import Site, Tensor, Tensors, backend
+from keras_fusednorm.engines import override, rehearsal
 from keras_fusednorm.engines.base import PLAIN, REFERENCE, Engine, Op, Request
 from keras_fusednorm.engines.cudnn import Cudnn
 from keras_fusednorm.engines.native import Native
@@ -12,8 +13,8 @@ from keras_fusednorm.errors import EngineUnavailableError, SlowEngineWarning
 
 __all__ = ["NAMES", "check_name", "request_for", "select", "why_missing"]
 
-_NATIVE, _XLA, _CUDNN = Native(), Xla(), Cudnn()
-_ENGINES = {engine.name: engine for engine in (_NATIVE, _XLA, _CUDNN, REFERENCE)}
+NATIVE, _XLA, _CUDNN = Native(), Xla(), Cudnn()
+_ENGINES = {engine.name: engine for engine in (NATIVE, _XLA, _CUDNN, REFERENCE)}
 NAMES = tuple(_ENGINES)
 
 _warned: set[str] = set()
@@ -60,9 +61,15 @@ def request_for(kernel: str, x: Tensor, *, training: bool = True, derived: bool 
     Returns:
         What `select` takes.
     """
-    site, chosen = backend.site(x), override.choice()
+    return request_at(backend.site(x), kernel, x.dtype, training, derived)
+
+
+def request_at(site: Site, kernel: str, dtype: Any, training: bool, derived: bool) -> Request:
+    if rehearsed := rehearsal.current():
+        site = rehearsed.site
+    chosen = override.choice()
     plain = site.plain or (site.may_be_exported and not training if chosen is None else not chosen)
-    return Request(kernel, x.dtype, site.in_xla, site.on_gpu, plain, site.sharded, derived)
+    return Request(kernel, dtype, site.in_xla, site.on_gpu, plain, site.sharded, derived)
 
 
 def select(name: str, request: Request) -> Engine:
@@ -75,6 +82,28 @@ def select(name: str, request: Request) -> Engine:
     Returns:
         The engine. Its `name` is one of `NAMES`.
     """
+    if not rehearsal.current():
+        return _select(name, request)
+    try:
+        engine = _select(name, request)
+    except EngineUnavailableError as error:
+        return rehearsal.StandIn("none", str(error))
+    is_second_best = name == "auto" and engine is not NATIVE and not request.on_gpu
+    why = why_not_native(request) if is_second_best else ""
+    return engine if engine is PLAIN else rehearsal.StandIn(engine.name, why)
+
+
+def why_not_native(request: Request) -> str:
+    """For a request to which "auto" gives another engine."""
+    if request.plain:
+        return "only the framework's own ops will do here"
+    if request.on_gpu:
+        return "on this device the framework's own kernel is the fastest"
+    spread = "the model is spread over devices"
+    return NATIVE.why_missing() or (spread if request.sharded else "the model is compiled by XLA")
+
+
+def _select(name: str, request: Request) -> Engine:
     check_name(name)
     if request.plain:
         return PLAIN
@@ -86,8 +115,8 @@ def select(name: str, request: Request) -> Engine:
             )
         return _ENGINES[name]
     if not (request.on_gpu or request.in_xla or (request.sharded and not request.splits)):
-        if (reason := _NATIVE.why_not(request)) is None:
-            return _NATIVE
+        if (reason := NATIVE.why_not(request)) is None:
+            return NATIVE
         _warn_once(reason)
     if backend.has_xla:  # Without a backward pass of ours, XLA would gain nothing.
         return _XLA if request.derived and _XLA.why_not(request) is None else PLAIN

@@ -2,10 +2,11 @@
 
 import abc
 import functools
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
-from keras_fusednorm.backend import Rule, Tensor, Tensors, backend
+from keras_fusednorm.backend import CustomGradient, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names, without_gradients
 
 
@@ -34,6 +35,17 @@ class Request(NamedTuple):
     splits: bool = True  # Whether it can run on each part of a batch by itself.
 
 
+class Use(NamedTuple):
+    """What an op's speed beside the framework's depends on."""
+
+    dtype: str
+    shape: Sequence[Any]  # The input's, as the op takes it. A size may be None.
+    kernel: Sequence[Any] = ()  # The shape of its weights.
+    is_channels_first: bool = False
+    has_steps: bool = False  # Whether it is likely to apply the layers around it.
+    trains: bool = True
+
+
 class Op:
     """One op's constants, as a frozen dataclass. Its tensors go by name, in a dictionary.
 
@@ -47,7 +59,12 @@ class Op:
     derived: ClassVar[bool] = True
 
     name: ClassVar[Any]
-    # `Rule` says what each of these means.
+    # The kinds of steps that its kernel can apply, in this order, as it reads and as it writes.
+    reads: ClassVar[Any] = ()
+    writes: ClassVar[Any] = ()
+    # Whether the framework has a tuned kernel for it. Then only the native engine can gain.
+    competes: ClassVar[bool] = False
+    # `CustomGradient` says what each of these means.
     outputs: ClassVar[Any] = ("y",)
     reports: ClassVar[Any] = ()
     saves: ClassVar[Any] = ()
@@ -60,6 +77,15 @@ class Op:
     shared: ClassVar[
         Any
     ] = ()  # The tensors without a batch axis. Their gradients have none either.
+
+    @property
+    def word(self) -> str:
+        """As `explain` calls it."""
+        return str(self.name).replace("_", " ")
+
+    def why_slower(self, use: Use) -> str | None:
+        """Why "auto" leaves this use of it to the framework."""
+        return None
 
     def batch_axis(self, name: str) -> int | None:
         return None if name in self.shared or name.removeprefix("d") in self.shared else 0
@@ -117,8 +143,8 @@ class Engine(abc.ABC):
     def _with_own_backward(self, op: Op, inputs: Tensors, saves: Names) -> Tensors:
         return backend.differentiable(self._rule(op, saves), inputs)
 
-    def _rule(self, op: Op, saves: Names) -> Rule:
-        return Rule(
+    def _rule(self, op: Op, saves: Names) -> CustomGradient:
+        return CustomGradient(
             functools.partial(op.forward, self),
             functools.partial(op.backward, self),
             functools.partial(op.forward, REFERENCE, keep=False),
@@ -147,10 +173,3 @@ class Reference(Engine):
 REFERENCE = Reference(Style(wide=True))
 # For an export, and wherever nothing faster applies: no float64, and no custom gradient.
 PLAIN = Reference(Style())
-
-
-def stand_in(engine: Engine) -> Engine:
-    """Plain ops under another engine's name, for a call on placeholders."""
-    plain = Reference(Style())
-    plain.name = engine.name
-    return plain

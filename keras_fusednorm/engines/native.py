@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from keras_fusednorm.backend import Rule, Tensors, backend
+from keras_fusednorm.backend import CustomGradient, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines import override, xla
 from keras_fusednorm.engines.base import Engine, Op, Request, Style
@@ -28,7 +28,7 @@ class Native(Engine):
     def run(self, op: Op, inputs: Tensors) -> Tensors:
         return self._with_own_backward(op, inputs, op.saves)
 
-    def _rule(self, op: Op, saves: Names) -> Rule:
+    def _rule(self, op: Op, saves: Names) -> CustomGradient:
         return super()._rule(op, saves)._replace(released=op.released, stand_ins=op.stand_ins)
 
 

@@ -39,18 +39,10 @@ def batch_norm(
     return arguments.as_tensor(results["y"], layer.compute_dtype)
 
 
-def batch_norm_op(layer: keras.Layer, training: Any, rank: int, dtype: str) -> tuple[Norm, Tensors]:
-    """The op without a residual or an activation, and all its inputs but x."""
+def batch_norm_op(layer: keras.Layer, training: Any, rank: int) -> Norm:
+    """Without a residual or an activation."""
     momentum = _momentum(layer, training)
-    prefix = "" if momentum is None else "moving_"
-    weights = {
-        "gamma": layer.gamma,
-        "beta": layer.beta,
-        f"{prefix}mean": layer.moving_mean,
-        f"{prefix}variance": layer.moving_variance,
-    }
-    op = Norm(layer.axis % rank, 0, float(layer.epsilon), LINEAR, momentum is not None, momentum)
-    return op, arguments.tensors(weights, dtype)
+    return Norm(layer.axis % rank, 0, float(layer.epsilon), LINEAR, momentum is not None, momentum)
 
 
 def _momentum(layer: keras.Layer, training: Any) -> float | None:
@@ -58,10 +50,10 @@ def _momentum(layer: keras.Layer, training: Any) -> float | None:
     return float(layer.momentum) if training and layer.trainable else None
 
 
-def update_moving_statistics(layer: keras.Layer, results: Tensors) -> None:
-    if "next_mean" in results:
+def update_moving_statistics(layer: keras.Layer, results: Tensors, prefix: str = "") -> None:
+    if f"{prefix}next_mean" in results:
         for variable, name in ((layer.moving_mean, "mean"), (layer.moving_variance, "variance")):
-            variable.assign(arguments.as_tensor(results[f"next_{name}"], variable.dtype))
+            variable.assign(arguments.as_tensor(results[f"{prefix}next_{name}"], variable.dtype))
 
 
 @backend.untraced

@@ -59,7 +59,7 @@ class HasEngine:
 class TakesResidual:
     """A batch or group norm that adds a residual and applies an activation."""
 
-    took_residual = False  # For `explain` and `unfuse`, which cannot see into Python code.
+    took_residual = False  # For `unfuse`, which cannot see into Python code.
     broadcast_residual: bool
     activation: Any
     compute_dtype: str

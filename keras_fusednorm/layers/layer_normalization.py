@@ -17,7 +17,7 @@ from keras_fusednorm.packing.restores import GuardsRestores
 class TakesPreAdd:
     """A norm that adds a residual first, and can return the sum."""
 
-    took_pre_add = False  # For `explain` and `unfuse`, which cannot see into Python code.
+    took_pre_add = False  # For `unfuse`, which cannot see into Python code.
     compute_dtype: str
 
     def _output_spec(self, x: Any, pre_add: Any, return_sum: bool) -> Any:

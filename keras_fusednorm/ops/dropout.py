@@ -14,10 +14,3 @@ class Dropout(NamedTuple):
 
     def apply(self, x: Tensor) -> Tensor:
         return ops.where(self.kept, x * (1 / (1 - self.rate)), as_tensor(0, dtype_of(x)))
-
-
-class Dropped(NamedTuple):
-    """Stands for `dropout.apply(tensor)`."""
-
-    tensor: Tensor
-    dropout: Dropout

@@ -9,7 +9,6 @@ from keras import layers
 from keras_fusednorm import engines
 from keras_fusednorm.chains import rules
 from keras_fusednorm.chains.accelerate import accelerate
-from keras_fusednorm.chains.walking import walk
 from keras_fusednorm.layers.batch_normalization import FusedBatchNormalization
 from keras_fusednorm.layers.common import HasEngine
 from keras_fusednorm.layers.group_normalization import FusedGroupNormalization
@@ -19,6 +18,7 @@ from keras_fusednorm.layers.layer_normalization import (
 )
 from keras_fusednorm.rewrites import sharing
 from keras_fusednorm.rewrites.rewriter import Rewriter
+from keras_fusednorm.walking import walk
 
 FUSED = {
     layers.BatchNormalization: FusedBatchNormalization,

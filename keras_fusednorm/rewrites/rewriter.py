@@ -6,10 +6,10 @@ from typing import Any
 import keras
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.chains.walking import check_model
 from keras_fusednorm.rewrites import sharing
 from keras_fusednorm.rewrites.graph import Graph, Step
 from keras_fusednorm.rewrites.survey import Survey
+from keras_fusednorm.walking import check_model
 
 
 class Rewriter:

@@ -7,8 +7,8 @@ import keras
 from keras import KerasTensor, layers, tree
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.chains.walking import walk
 from keras_fusednorm.rewrites.graph import Graph
+from keras_fusednorm.walking import walk
 
 
 class Survey:

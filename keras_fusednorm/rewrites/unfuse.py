@@ -8,7 +8,6 @@ import keras
 from keras import KerasTensor, layers
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.chains.walking import walk
 from keras_fusednorm.layers import calls
 from keras_fusednorm.layers.packed_batch_normalization import PackedBatchNormalization
 from keras_fusednorm.layers.packed_rnn import PackedRNN
@@ -19,6 +18,7 @@ from keras_fusednorm.rewrites import masks, sharing
 from keras_fusednorm.rewrites.fuse import FUSED
 from keras_fusednorm.rewrites.graph import Graph, Step
 from keras_fusednorm.rewrites.rewriter import Rewriter
+from keras_fusednorm.walking import walk
 
 _STOCK = {fused: stock for stock, fused in FUSED.items()}
 _TRIALS = 12

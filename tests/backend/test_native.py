@@ -283,7 +283,7 @@ def mutations(inputs, outputs, settings):
 
 @pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; jax/ has its refusals")
 def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
-    assert len({name for name, *_ in valid_calls}) >= 19
+    assert len({name for name, *_ in valid_calls}) >= 17
     for name, *arguments in valid_calls:
         assert attempt(name, *arguments)
         outcomes = [attempt(name, *changed) for changed in mutations(*arguments)]
@@ -294,7 +294,7 @@ def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
 def test_each_tensor_is_checked_against_the_others(valid_calls):
     for name, inputs, outputs, settings in valid_calls:
         for key in list(inputs)[len(inputs) == 1 :]:
-            if (name, key) in (("recurrent_weight_gradients", "x"), ("attention_forward", "value")):
+            if (name, key) in [("attention_forward", "value")]:
                 continue  # It alone says how many features there are.
             longer = ops.concatenate([inputs[key]] * 2, -1)
             assert not attempt(name, inputs | {key: longer}, outputs, settings), (name, key)

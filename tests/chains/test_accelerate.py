@@ -10,7 +10,7 @@ import pytest
 from keras import layers, ops
 
 import keras_fusednorm as kf
-from keras_fusednorm.chains.walking import walk
+from keras_fusednorm.walking import walk
 from tests.frameworks import BACKEND
 from tests.helpers import array, assert_close, assert_same, normal, scramble
 from tests.models import assert_accelerates, engines_of, functional, rows_of, step_of
@@ -74,7 +74,7 @@ def test_each_chain_is_one_op(ran):
         "group norm + residual + silu",
         "residual + layer norm",
     ]
-    assert kf.explain(model).splitlines()[0] == f"{model.name}: 4 native, 1 stock, of 5 layers."
+    assert kf.explain(model).splitlines()[0].endswith("kernels. Layers: 4 native, 1 stock.")
 
 
 @pytest.mark.parametrize(

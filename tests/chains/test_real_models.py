@@ -8,7 +8,6 @@ import pytest
 
 import keras_fusednorm as kf
 from keras_fusednorm import engines
-from keras_fusednorm.chains import report
 from keras_fusednorm.cli.bench import networks
 from tests.frameworks import BACKEND, differentiating_float64_padding, fastest, keep_float64
 from tests.helpers import array, assert_close, tensor
@@ -51,7 +50,7 @@ def words_of(op):
         activation = [op.activation.word] * (op.activation.kind != "linear")
         return ["batch norm", *["residual"] * op.has_residual, *activation]
     before, after = (words_of(stage.norm) if stage.norm else [] for stage in (op.before, op.after))
-    return [*before, report.word_for(op.name), *after, *["batch norm's statistics"] * op.measures]
+    return [*before, op.word, *after, *["batch norm's statistics"] * op.measures]
 
 
 @pytest.mark.parametrize("functional", [True, False], ids=["functional", "subclassed"])

@@ -10,7 +10,7 @@ from keras.layers import Activation, Add, LeakyReLU, ReLU
 
 import keras_fusednorm as kf
 from keras_fusednorm._keras_internals import is_rematerialized
-from keras_fusednorm.chains.walking import walk
+from keras_fusednorm.walking import walk
 from tests.frameworks import BACKEND
 from tests.helpers import (
     assert_close,

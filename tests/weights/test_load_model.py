@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import keras_fusednorm as kf
-from keras_fusednorm.chains.walking import walk
+from keras_fusednorm.walking import walk
 from tests.helpers import PUBLIC, array, assert_close, python
 from tests.loading import scramble_old
 

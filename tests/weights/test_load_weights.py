@@ -127,7 +127,8 @@ def test_paths_as_people_give_them(tmp_path, monkeypatch):
     folder.mkdir()
     for file in case.path.parent.glob(f"{case.path.name}.*"):
         shutil.copy(file, folder / file.name.replace(case.path.name, "net.ckpt-7"))
-    monkeypatch.setenv("HOME", str(tmp_path))
+    for name in ("HOME", "USERPROFILE"):
+        monkeypatch.setenv(name, str(tmp_path))
     prefix = folder / "net.ckpt-7"
     paths = [
         prefix,

@@ -5,6 +5,7 @@ import contextlib
 import pathlib
 import random
 import re
+import shutil
 
 import h5py
 import keras
@@ -280,12 +281,14 @@ def test_a_cell_with_a_projection_is_refused():
         {"lstm_cell/kernel": (5, 16), "lstm_cell/bias": 16, "lstm_cell/projection/kernel": (4, 3)},
         {"LSTMCell/W_0": (5, 16), "LSTMCell/B": 16, "LSTMCell/W_P_0": (4, 3)},
     ):
-        path = write_tf1("tf1", {f"rnn/{key}": array(shape) for key, shape in cell.items()})
+        tensors = {f"rnn/{key}": array(shape) for key, shape in cell.items()}
+        path = write_tf1(next(iter(cell))[:4], tensors)
         refused(stack((None, 1), layers.LSTM(4)), path, "projection")
 
 
 def tensors_of(case):
-    reader = pytest.importorskip("tensorflow").train.load_checkpoint(str(case.path))
+    shutil.copytree(case.path.parent, "copy")  # On Windows, TensorFlow opens only ASCII paths.
+    reader = pytest.importorskip("tensorflow").train.load_checkpoint(f"copy/{case.path.name}")
     return {key: reader.get_tensor(key) for key in reader.get_variable_to_shape_map()}
 
 

@@ -1,5 +1,8 @@
 // The matrix products of a correlation: a forward pass, or the gradient of its input.
 
+// Finds the copies of the kernel that earlier calls have made. It may be empty, or give null.
+using KeptWeights = std::function<std::shared_ptr<Kept>()>;
+
 // A task takes a *strip* of the target's channels through a *part* of the positions, block by block.
 //
 // Usually the strip's weights are packed once, and wait in the cache while the blocks pass by. With
@@ -27,6 +30,11 @@ struct CorrelationCuts {
 
   Index group_of(Index task) const { return first_group + task / parts / strips.parts; }
   Channels strip_of(Index task) const { return strips[task / parts % strips.parts]; }
+
+  // No panel lies across two strips.
+  Index panel_width() const {
+    return strips.parts > 1 && strips.size % kPanel<R> != 0 ? strips.unit : kPanel<R>;
+  }
 
  private:
   static CorrelationCuts waiting(const Method<R>& method, int threads) {
@@ -65,25 +73,96 @@ struct CorrelationCuts {
   }
 };
 
+// All of a correlation's weights, rearranged for every task, in the order in which they are used.
+template <class R>
+class SharedWeights {
+ public:
+  SharedWeights(const Method<R>& method, const CorrelationCuts<R>& cuts)
+      : method_(method),
+        chunks_(cuts.chunks),
+        panels_(method.problem.targets, cuts.panel_width(), cuts.panel_width()),
+        panel_size_(method.points * layout_of(0).point_pitch) {}
+
+  explicit operator bool() const { return data_; }
+  bool is_kept() const { return copy_ != nullptr; }
+
+  // A copy that was made for an earlier call, if that is possible, or else one for this call.
+  void prepare(const CorrelationCuts<R>& cuts, const R* kernel, const KeptWeights& find_kept,
+               int threads) {
+    // With more positions than this, rearranging takes no time beside the products.
+    constexpr Index kMostPositions = 1024, kMostSharedBytes = 8 << 20;
+    const auto fill = [&](void* memory) { pack(kernel, static_cast<R*>(memory), threads); };
+    if (find_kept && method_.positions() <= kMostPositions) {
+      if (const auto kept = find_kept()) copy_ = kept->copy(layout(), size() * sizeof(R), fill);
+      if (copy_) return void(data_ = reinterpret_cast<R*>((*copy_)[0]));
+    }
+    // Where each thread has strips of its own, it does better to rearrange them into its cache.
+    const bool share_strips = threads > 2 * method_.problem.groups * cuts.strips.parts;
+    if (share_strips && cuts.parts > 1 && size() * Index{sizeof(R)} <= kMostSharedBytes) {
+      fill(ThreadMemory::get().shared.at_least<R>(size()));
+    }
+  }
+
+  // `group` counts from the correlation's first, and `target` is the panel's first channel.
+  Stack<R> at(Index group, Index chunk, Index target) const {
+    const Index panel = target / panels_.size;
+    Stack<R> weights = layout_of(panel);
+    weights.data = data_ + ((group * chunks_.parts + chunk) * panels_.parts + panel) * panel_size_;
+    return weights;
+  }
+
+ private:
+  Index count() const { return method_.problem.groups * chunks_.parts * panels_.parts; }
+  Index size() const { return count() * panel_size_; }
+
+  Stack<R> layout_of(Index panel) const {
+    return Stack<R>::of(method_.depth(chunks_.size), round_up(panels_[panel].count, kLanes<R>));
+  }
+
+  Kept::Layout layout() const {
+    const Correlation& c = method_.problem;
+    Kept::Layout numbers{kLanes<R>, sizeof(R), method_.points, chunks_.size, panels_.size, c.first_group,
+                         c.groups, c.sources, c.targets, c.group_pitch, c.source_pitch, c.down.size()};
+    for (Index tap = 0; tap < c.taps(); ++tap) numbers.push_back(c.weight(tap, 0));
+    return numbers;
+  }
+
+  void pack(const R* kernel, R* memory, int threads) {
+    data_ = memory;
+    parallel_for(count(), threads_worth_waking(8 * size(), threads), Order::kForward, [&](Index i) {
+      const Index chunk = i / panels_.parts % chunks_.parts, group = i / panels_.parts / chunks_.parts;
+      const Piece piece{method_.problem.first_group + group, chunks_[chunk], panels_[i % panels_.parts]};
+      method_.pack(kernel, piece, at(group, chunk, piece.targets.first));
+    });
+  }
+
+  const Method<R>& method_;
+  const ChannelCuts chunks_, panels_;
+  const Index panel_size_;
+  Kept::Copy copy_;
+  R* data_ = nullptr;
+};
+
 template <class R>
 class CorrelationTask {
  public:
   CorrelationTask(const Method<R>& method, const CorrelationCuts<R>& cuts, const Source<R>& source,
-                  const R* kernel, Index index)
+                  const R* kernel, const SharedWeights<R>& shared, Index index)
       : method_(method),
         cuts_(cuts),
         source_(source),
         kernel_(kernel),
+        shared_(shared),
         index_(index),
         group_(cuts.group_of(index)),
         strip_(cuts.strip_of(index)),
-        panels_(strip_.count, kPanel<R>, kPanel<R>),
+        panels_(strip_.count, cuts.panel_width(), cuts.panel_width()),
         band_(method.points == 1 ? kBand : kPanel<R>),
         depth_(method.depth(cuts.chunks.size)),
         left_(Stack<R>::of(cuts.most_rows, left_pitch(method.points, depth_))),
         products_(Stack<R>::of(cuts.most_rows, panel_pitch<R>(method.problem, band_))),
         panel_size_(method.points * Stack<R>::of(depth_, panel_pitch<R>(method.problem)).point_pitch) {
-    const Index panels = cuts.streams ? 1 : ceil_div(cuts.strips.size, kPanel<R>);
+    const Index panels = shared ? 0 : cuts.streams ? 1 : ceil_div(cuts.strips.size, cuts.panel_width());
     const Index bands = cuts.streams ? ceil_div(strip_.count, band_) : 1;
     packed_ = memory_.weights.at_least<R>(panels * panel_size_);
     const Index per_point = left_.point_pitch + bands * products_.point_pitch;
@@ -93,7 +172,7 @@ class CorrelationTask {
 
   // It writes the rough outputs of its positions into `all_rough`, unless that is null.
   void run(const Sink<R>& sink, Tally<R>& tally, RoughOutputs* all_rough) {
-    if (!cuts_.streams) pack_strip();
+    if (!shared_ && !cuts_.streams) pack_strip();
     const Share own(cuts_.blocks, index_ % cuts_.parts, cuts_.parts);
     for (Index b = own.begin; b < own.end; ++b) {
       const Share block(method_.positions(), b, cuts_.blocks);
@@ -103,8 +182,8 @@ class CorrelationTask {
         const Channels sources = cuts_.chunks[chunk];
         const Stack<const R> left = left_of(block, sources);
         for (Index panel = 0; panel < panels_.parts; ++panel) {
-          if (cuts_.streams) pack(sources, panel);
-          multiply(left, rows, sources, panel);
+          if (!shared_ && cuts_.streams) pack(sources, panel);
+          multiply(left, rows, chunk, panel);
           if (chunk == cuts_.chunks.parts - 1) write_if_band_ends(block, panel, sink, tally);
         }
       }
@@ -157,8 +236,11 @@ class CorrelationTask {
     return {left_.data, left_.point_pitch, left_.row_pitch};
   }
 
-  void multiply(Stack<const R> left, Index rows, Channels sources, Index panel) const {
-    const Stack<R> weights = weights_of(panel), products = products_of(panel);
+  void multiply(Stack<const R> left, Index rows, Index chunk, Index panel) const {
+    const Index group = group_ - cuts_.first_group, target = strip_.first + panels_[panel].first;
+    const Stack<R> weights = shared_ ? shared_.at(group, chunk, target) : weights_of(panel);
+    const Stack<R> products = products_of(panel);
+    const Channels sources = cuts_.chunks[chunk];
     const Index depth = method_.depth(sources.count), column = panels_[panel].first % band_;
     const Index steps = std::max<Index>(ceil_div(depth, cuts_.kDepthAtOnce), 1);
     for (Index point = 0; point < method_.points; ++point) {
@@ -167,8 +249,10 @@ class CorrelationTask {
         const Panel<R> right{weights.at(point, some.begin), some.end - some.begin,
                              panels_[panel].count};
         const bool adds = sources.first > 0 || step > 0;
+        // Kept weights come from main memory, and those that are needed next lie right after.
+        const R* next = shared_.is_kept() ? weights.at(point, some.end) : nullptr;
         right.multiply({left.at(point, 0) + some.begin, left.row_pitch, 1}, rows,
-                       products.at(point, 0) + column, products.row_pitch, adds);
+                       products.at(point, 0) + column, products.row_pitch, adds, next);
       }
     }
   }
@@ -185,6 +269,7 @@ class CorrelationTask {
   const CorrelationCuts<R>& cuts_;
   const Source<R>& source_;
   const R* const kernel_;
+  const SharedWeights<R>& shared_;
   const Index index_, group_;
   const Channels strip_;
   const ChannelCuts panels_;
@@ -197,12 +282,14 @@ class CorrelationTask {
 };
 
 template <class R>
-void correlate(const Method<R>& method, const Source<R>& source, const R* kernel, Sink<R>& sink,
-               int threads) {
+void correlate(const Method<R>& method, const Source<R>& source, const R* kernel,
+               const KeptWeights& find_kept, Sink<R>& sink, int threads) {
   const Correlation& c = method.problem;
   if (method.positions() == 0) return;
   const int workers = threads_worth_waking(work_of(method), threads);
   const auto cuts = CorrelationCuts<R>::of(method, workers);
+  SharedWeights<R> shared(method, cuts);
+  shared.prepare(cuts, kernel, find_kept, workers);
   const auto channels_of = [&](Index task) {
     const Channels strip = cuts.strip_of(task);
     return Channels{cuts.group_of(task) * c.targets + strip.first, strip.count};
@@ -211,7 +298,7 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
   const Scratch<RoughOutputs> rough(method.is_exact() ? 0 : c.groups, method.positions());
   const auto task = [&](Index index, Tally<R>& tally) {
     const bool reports = !method.is_exact() && cuts.strip_of(index).first == 0;
-    CorrelationTask<R>(method, cuts, source, kernel, index)
+    CorrelationTask<R>(method, cuts, source, kernel, shared, index)
         .run(sink, tally, reports ? rough[cuts.group_of(index)] : nullptr);
   };
   sink.fill(c.groups * cuts.strips.parts * cuts.parts, workers, channels_of, task);
@@ -221,6 +308,6 @@ void correlate(const Method<R>& method, const Source<R>& source, const R* kernel
     if (pixels.empty()) continue;
     Correlation one = c;
     one.first_group = group, one.groups = 1;
-    correlate(Direct<R>(one, &pixels), source, kernel, sink, threads);
+    correlate(Direct<R>(one, &pixels), source, kernel, {}, sink, threads);
   }
 }

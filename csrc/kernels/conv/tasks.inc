@@ -4,6 +4,7 @@
 // A thread's memory. It remembers whose weights it holds, so that its next task may find them there.
 struct ThreadMemory {
   Workspace weights, operands;
+  Workspace shared;  // The weights that it has rearranged for all the threads of its own call.
   Index turn = -1, strip = -1;
 
   static ThreadMemory& get() {
@@ -13,8 +14,11 @@ struct ThreadMemory {
 
   // For the end of a task. Only a window of hundreds of taps needs more than a thread keeps.
   void trim() {
-    constexpr Index kMostBytes = 16 << 20;  // As docs/accelerate.md says.
-    if (weights.size() + operands.size() > kMostBytes) *this = {};
+    constexpr Index kMostBytes = 16 << 20;  // With `shared`, as docs/engines.md says.
+    if (weights.size() + operands.size() + shared.size() <= kMostBytes) return;
+    weights = {};
+    operands = {};
+    turn = -1;
   }
 };
 

@@ -10,13 +10,13 @@ import jax
 import keras
 import numpy as np
 
-from keras_fusednorm._private import private
 from keras_fusednorm.backend import cpus, library
 from keras_fusednorm.backend.base import (
     Backend,
+    CustomGradient,
     Function,
     Pass,
-    Rule,
+    Positional,
     Site,
     Spec,
     Tensor,
@@ -24,16 +24,12 @@ from keras_fusednorm.backend.base import (
     callers,
     once_for_a_call,
 )
-from keras_fusednorm.backend.jax import autodiff, lowering
-from keras_fusednorm.backend.notes import Notes, NotesInGraph, OnShown
+from keras_fusednorm.backend.jax import autodiff, lowering, notes, serving
+from keras_fusednorm.backend.notes import Notes, OnShown
 
 _TARGET = "fusednorm"
 # These read the trace itself. Any other export finds plain ops when the trace is lowered.
 _EXPORTERS = ("jax.experimental.jax2tf", "keras.src.export", "jax2onnx")
-# Newer releases of JAX have moved it.
-_trace_state = private("jax.extend.core", "get_opaque_trace_state", "A chain") or private(
-    "jax.core", "get_opaque_trace_state", "A chain"
-)
 
 
 class Jax(Backend):
@@ -72,24 +68,36 @@ class Jax(Backend):
     def why_no_kernels(self) -> str | None:
         return library.WHY_MISSING
 
-    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+    def differentiable(self, rule: CustomGradient, inputs: Tensors) -> Tensors:
         return autodiff.differentiable(rule, inputs)
 
     def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
-        # Under `jit` even an op on constants is traced. Under `grad` alone it is computed.
-        is_staged = isinstance(jax.lax.sin(0.0), jax.core.Tracer)
-        return _Notes() if is_staged and _trace_state and wanted is not False else Notes()
+        return notes.for_call(model, on_shown, wanted)
 
     def run_pass(self, work: Pass, inputs: Tensors, is_asked_for: bool) -> Tensors:
         return lowering.run(work, inputs, (library.instruction_set(), self.threads()))
 
     def call_kernel(
-        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+        self,
+        name: str,
+        inputs: Tensors,
+        outputs: Mapping[str, Spec],
+        settings: Mapping[str, float],
+        lines: str = "",
     ) -> Tensors:
         shapes = [jax.ShapeDtypeStruct(*spec) for spec in outputs.values()]
-        signature = library.signature(name, inputs, outputs, settings, self.threads())
+        signature = library.signature(name, inputs, outputs, settings, self.threads()) + lines
         call = jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")
         return dict(zip(outputs, call(*inputs.values(), signature=signature)))
+
+    def shortcut(self, fast: Positional, stepwise: Positional, inputs: Sequence[Tensor]) -> Any:
+        return autodiff.shortcut(fast, stepwise, inputs)
+
+    def hold(self, variable: keras.Variable, value: Tensor) -> None:
+        serving.hold(variable, value)
+
+    def model_methods(self) -> Mapping[str, Callable[[keras.Model], Callable[..., Any]]]:
+        return {"predict_on_batch": serving.predict_on_batch}
 
     def threads(self) -> int:
         return min(_xla_threads(), cpus.available())
@@ -129,17 +137,6 @@ class Jax(Backend):
 
     def eagerly(self) -> contextlib.AbstractContextManager[Any]:
         return jax.ensure_compile_time_eval()
-
-
-class _Notes(NotesInGraph):
-    """A note holds only in the trace that made it: a tensor must not leave `cond` or `remat`."""
-
-    def attach(self, tensor: Tensor, note: Any, sources: Sequence[Tensor]) -> None:
-        super().attach(tensor, (_trace_state(None), note), sources)
-
-    def read(self, tensor: Tensor) -> Any:
-        found = super().read(tensor)
-        return found[1] if found and found[0] == _trace_state(None) else None
 
 
 def _xla_threads() -> int:

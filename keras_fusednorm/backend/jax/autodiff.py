@@ -14,21 +14,41 @@ import jax.extend
 import numpy as np
 from jax.interpreters import ad, batching, mlir
 
-from keras_fusednorm.backend.base import Names, Rule, Tensor, Tensors
+from keras_fusednorm.backend.base import CustomGradient, Names, Positional, Tensor, Tensors
 
 
-def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
+def differentiable(rule: CustomGradient, inputs: Tensors) -> Tensors:
     return _forward(rule, False, inputs)
 
 
+def shortcut(fast: Positional, stepwise: Positional, inputs: Sequence[Tensor]) -> Any:
+    if not any(isinstance(x, jax.core.Tracer) for x in inputs):
+        return fast(*inputs)
+    function = jax.custom_jvp(lambda *given: list(fast(*given)))
+
+    @functools.partial(function.defjvp, symbolic_zeros=True)
+    def _(primals: Any, tangents: Any) -> Any:
+        is_still = [isinstance(each, jax.custom_derivatives.SymbolicZero) for each in tangents]
+        moving = [index for index, still in enumerate(is_still) if not still]
+
+        def of_moving(*values: Tensor) -> list[Tensor]:
+            return list(stepwise(*(dict(enumerate(primals)) | dict(zip(moving, values))).values()))
+
+        return jax.jvp(of_moving, [primals[i] for i in moving], [tangents[i] for i in moving])
+
+    return function(*inputs)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _forward(rule: Rule, keep: bool, inputs: Tensors) -> Tensors:
+def _forward(rule: CustomGradient, keep: bool, inputs: Tensors) -> Tensors:
     results = rule.forward(inputs, keep)
     return results if keep else {name: results[name] for name in rule.returns}
 
 
 @functools.partial(_forward.defjvp, symbolic_zeros=True)
-def _forward_jvp(rule: Rule, keep: bool, primals: Any, tangents: Any) -> tuple[Tensors, Tensors]:
+def _forward_jvp(
+    rule: CustomGradient, keep: bool, primals: Any, tangents: Any
+) -> tuple[Tensors, Tensors]:
     (inputs,), (moves,) = primals, tangents
     results = _forward(rule, True, inputs)
     moves = {
@@ -57,7 +77,7 @@ class _Linear(NamedTuple):
     Its operands are the `known` tensors, which start with the inputs, then the tangents.
     """
 
-    rule: Rule
+    rule: CustomGradient
     inputs: Names
     known: Names
     moving: Names

@@ -8,11 +8,22 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from keras_fusednorm._private import private
-from keras_fusednorm.backend import cpus, library
-from keras_fusednorm.backend.base import Backend, Function, Pass, Rule, Site, Spec, Tensor, Tensors
+from keras_fusednorm.backend import cpus, holds, library
+from keras_fusednorm.backend.base import (
+    Backend,
+    CustomGradient,
+    Function,
+    Pass,
+    Positional,
+    Site,
+    Spec,
+    Tensor,
+    Tensors,
+)
 from keras_fusednorm.backend.notes import Notes, OnShown
 from keras_fusednorm.backend.tensorflow import (
     alternatives,
@@ -63,7 +74,7 @@ class TensorFlow(Backend):
     def why_no_kernels(self) -> str | None:
         return self._why_no_kernels
 
-    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+    def differentiable(self, rule: CustomGradient, inputs: Tensors) -> Tensors:
         return autodiff.differentiable(rule, inputs)
 
     def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
@@ -76,10 +87,17 @@ class TensorFlow(Backend):
         return alternatives.run(work, inputs, (library.instruction_set(), self.threads()))
 
     def call_kernel(
-        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+        self,
+        name: str,
+        inputs: Tensors,
+        outputs: Mapping[str, Spec],
+        settings: Mapping[str, float],
+        lines: str = "",
     ) -> Tensors:
         op, tensors = f"Fusednorm{name.title().replace('_', '')}", list(inputs.values())
-        signature = library.signature(name, inputs, outputs, settings, self.threads())
+        if lines:
+            settings = {**settings, "in_graph": not tf.executing_eagerly()}
+        signature = library.signature(name, inputs, outputs, settings, self.threads()) + lines
         dtypes = [spec.dtype for spec in outputs.values()]
         if tf.executing_eagerly():
             given, wanted = (
@@ -93,6 +111,23 @@ class TensorFlow(Backend):
         for result, spec in zip(results, outputs.values()):
             result.set_shape(spec.shape)
         return dict(zip(outputs, results))
+
+    def shortcut(self, fast: Positional, stepwise: Positional, inputs: Sequence[Tensor]) -> Any:
+        if tracing.recording_gradients() or tracing.ignores_custom_gradients(inputs):
+            return stepwise(*inputs)
+        if tf.executing_eagerly() or tracing.in_keras_step():
+            return fast(*inputs)
+
+        @tf.custom_gradient  # Any other graph may be differentiated later.
+        def function(*given: Tensor) -> tuple[list[Tensor], Callable[..., Any]]:
+            return list(fast(*given)), lambda *dys: self.pull_back(stepwise, given, list(dys))
+
+        return function(*inputs)
+
+    def hold(self, variable: keras.Variable, value: Tensor) -> None:
+        """TensorFlow changes in place only what nobody else holds. A graph's op holds its own."""
+        if tf.executing_eagerly():
+            holds.hold(variable, np.asarray(memoryview(value)).ctypes.data, lambda: value)
 
     def after(self, tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[Any]:
         if tf.executing_eagerly() or not tracing.in_keras_step():

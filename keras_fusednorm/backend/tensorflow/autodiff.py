@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_fusednorm.backend.base import Rule, Tensor, Tensors, without_gradients
+from keras_fusednorm.backend.base import CustomGradient, Tensor, Tensors, without_gradients
 from keras_fusednorm.backend.tensorflow import tracing
 
 _LOST_GRADIENT = (
@@ -16,7 +16,7 @@ _LOST_GRADIENT = (
 )
 
 
-def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
+def differentiable(rule: CustomGradient, inputs: Tensors) -> Tensors:
     names = [name for name in inputs if name not in rule.constants]
     if tracing.MISSING or tracing.ignores_custom_gradients([inputs[name] for name in names]):
         return without_gradients(rule.plain(inputs), but=rule.outputs)
@@ -49,7 +49,7 @@ def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
 
 
 def _first_derivative(
-    rule: Rule, inputs: Tensors, constants: Tensors, saved: Tensors, dys: Sequence[Tensor]
+    rule: CustomGradient, inputs: Tensors, constants: Tensors, saved: Tensors, dys: Sequence[Tensor]
 ) -> list[Tensor]:
     count, wanted = len(dys), tuple(f"d{name}" for name in inputs)
 

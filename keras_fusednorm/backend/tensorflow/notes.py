@@ -16,7 +16,12 @@ from keras_fusednorm.backend.tensorflow import tracing
 
 # It gives 0 if no tape watches any of the tensors, 1 if one does, and 2 for more.
 _count_tapes = private("tensorflow.python.ops.gradients_util", "PossibleTapeGradientTypes", "Speed")
-_SHOWN = {"Relu": "Relu", "Relu6": "Relu6", "LeakyRelu": "LeakyRelu", "AddV2": "Add"}
+_SHOWN = {
+    "Relu": Shown("Relu", tf.nn.relu),
+    "Relu6": Shown("Relu6", tf.nn.relu6),
+    "LeakyRelu": Shown("LeakyRelu", tf.nn.leaky_relu),
+    "AddV2": Shown("Add", tf.add),
+}
 
 
 def for_call(model: keras.Layer, wanted: bool | None) -> Notes:
@@ -44,14 +49,14 @@ class _Notes(NotesInGraph):
         if not tf.is_symbolic_tensor(tensor) or tensor.graph is not self._graph:
             return None
         op = tensor.op
-        name, operands = _SHOWN.get(op.type), list(op.inputs)
+        function, operands = _SHOWN.get(op.type), list(op.inputs)
         if op.type == "IdentityN" and (x := _silu_input(tensor)) is not None:
-            name, operands = "Silu", [x]
+            function, operands = Shown("Silu", tf.nn.silu), [x]
         # The op may have been made where the tape did not see it, or under a gradient of its own.
-        if name is None or not self.is_open(tensor) or _is_detached(tensor, operands):
+        if function is None or not self.is_open(tensor) or _is_detached(tensor, operands):
             return None
-        slope = op.get_attr("alpha") if name == "LeakyRelu" else 0.0
-        return Shown(name, lambda *_: tensor, slope), operands
+        slope = op.get_attr("alpha") if function.name == "LeakyRelu" else 0.0
+        return function._replace(negative_slope=slope), operands
 
 
 def _is_detached(result: Tensor, operands: Sequence[Tensor]) -> bool:

@@ -5,7 +5,7 @@ import math
 import keras
 import tensorflow as tf
 
-from keras_fusednorm.backend.base import Names, Rule, Tensor, Tensors
+from keras_fusednorm.backend.base import CustomGradient, Names, Tensor, Tensors
 from keras_fusednorm.backend.tensorflow import autodiff, tracing
 
 DTYPES = ("float16", "bfloat16", "float32")
@@ -27,7 +27,7 @@ def batch_norm(
     return tf.reshape(found["z"], shape), found["mean"], found["unbiased"]
 
 
-def _rule(data_format: str, epsilon: float) -> Rule:
+def _rule(data_format: str, epsilon: float) -> CustomGradient:
     """The op's registered gradients are wrong from the third derivative on."""
     settings = {"epsilon": epsilon, "data_format": data_format, "is_training": True}
     reserves = ("reserve_space_1", "reserve_space_2", "reserve_space_3")
@@ -53,7 +53,7 @@ def _rule(data_format: str, epsilon: float) -> Rule:
         z = z if data_format == "NHWC" else tf.transpose(z, (0, 3, 1, 2))
         return {"z": z, "mean": mean, "unbiased": variance * count / (count - 1)}
 
-    return Rule(forward, backward, plain, ("z",), ("mean", "unbiased"), reserves, (), ())
+    return CustomGradient(forward, backward, plain, ("z",), ("mean", "unbiased"), reserves, (), ())
 
 
 def frozen_batch_norm(x: Tensor, weights: list[Tensor], axis: int, epsilon: float) -> Tensor | None:

@@ -7,11 +7,20 @@ from typing import Any
 import keras
 import torch
 
+from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm._private import private
-from keras_fusednorm.backend import library
-from keras_fusednorm.backend.base import Backend, Rule, Site, Spec, Tensor, Tensors
+from keras_fusednorm.backend import holds, library
+from keras_fusednorm.backend.base import (
+    Backend,
+    CustomGradient,
+    Positional,
+    Site,
+    Spec,
+    Tensor,
+    Tensors,
+)
 from keras_fusednorm.backend.notes import Notes, OnShown
-from keras_fusednorm.backend.torch import autodiff, kernels, notes, plain, vendor
+from keras_fusednorm.backend.torch import autodiff, kernels, lazy, notes, plain, vendor
 
 _DEFAULT_DEVICE = private("keras.src.backend.torch", "core.DEFAULT_DEVICE", "A packed layer") or (
     private("keras.src.backend.torch.ops.core", "DEFAULT_DEVICE", "A packed layer")
@@ -48,22 +57,44 @@ class Torch(Backend):
     def why_no_kernels(self) -> str | None:
         return plain.MISSING or library.WHY_MISSING
 
-    def differentiable(self, rule: Rule, inputs: Tensors) -> Tensors:
+    def differentiable(self, rule: CustomGradient, inputs: Tensors) -> Tensors:
         return autodiff.differentiable(rule, {name: notes.plain(t) for name, t in inputs.items()})
 
-    def differentiable_later(self, rule: Rule, inputs: Tensors) -> Tensor:
+    def differentiable_later(self, rule: CustomGradient, inputs: Tensors) -> Tensor:
         return autodiff.differentiable_later(rule, inputs)
 
     def notes(self, model: keras.Layer, on_shown: OnShown, wanted: bool | None) -> Notes:
         return notes.for_call(on_shown, wanted)
 
+    def is_tracing_python(self) -> bool:
+        return bool(torch.compiler.is_compiling())
+
     def watches_every_layer(self) -> bool:
         return not _has_global_hook or bool(_has_global_hook())
 
     def call_kernel(
-        self, name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+        self,
+        name: str,
+        inputs: Tensors,
+        outputs: Mapping[str, Spec],
+        settings: Mapping[str, float],
+        lines: str = "",
     ) -> Tensors:
+        if lines:  # `shortcut` has looked at these tensors.
+            return kernels.run(name, inputs, outputs, settings, lines)
         return kernels.call(name, inputs, outputs, settings)
+
+    def shortcut(self, fast: Positional, stepwise: Positional, inputs: Sequence[Tensor]) -> Any:
+        has_gradient = torch.is_grad_enabled() and any(x.requires_grad for x in inputs)
+        if has_gradient or torch.compiler.is_compiling() or not plain.are_plain(*inputs):
+            return stepwise(*inputs)
+        return fast(*inputs)
+
+    def hold(self, variable: keras.Variable, value: Tensor) -> None:
+        holds.hold(variable, kernels.address_of(value), lambda: lazy.guard(value))
+
+    def stored_values(self, variables: Sequence[keras.Variable]) -> list[Tensor] | None:
+        return internals.stored_values(variables)
 
     def threads(self) -> int:
         return kernels.threads()

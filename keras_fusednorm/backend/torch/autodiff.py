@@ -5,12 +5,12 @@ from typing import Any
 
 import torch
 
-from keras_fusednorm.backend.base import Names, Rule, Tensor, Tensors, without_gradients
+from keras_fusednorm.backend.base import CustomGradient, Names, Tensor, Tensors, without_gradients
 from keras_fusednorm.backend.torch.lazy import Cell, Lazy, snapshot
 from keras_fusednorm.backend.torch.plain import are_plain
 
 
-def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
+def differentiable(rule: CustomGradient, inputs: Tensors) -> Tensors:
     if not are_plain(*inputs.values()):
         return without_gradients(rule.plain(inputs), but=rule.outputs)
     moving = (tensor.requires_grad for name, tensor in inputs.items() if name not in rule.constants)
@@ -21,7 +21,7 @@ def differentiable(rule: Rule, inputs: Tensors) -> Tensors:
     return dict(zip(rule.returns, _Fused.apply(rule, tuple(inputs), *kept)))
 
 
-def differentiable_later(rule: Rule, inputs: Tensors) -> Tensor:
+def differentiable_later(rule: CustomGradient, inputs: Tensors) -> Tensor:
     if not inputs["x"].is_meta and not are_plain(*inputs.values()):
         return differentiable(rule, inputs)["y"]
     # The caller may change y in place, so the backward pass must not rely on it.
@@ -31,7 +31,9 @@ def differentiable_later(rule: Rule, inputs: Tensors) -> Tensor:
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rule: Rule, names: Names, *tensors: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, rule: CustomGradient, names: Names, *tensors: Tensor
+    ) -> tuple[Tensor, ...]:
         results = rule.forward(dict(zip(names, tensors)), True)
         kept = {name: t for name, t in zip(names, tensors) if name not in rule.released}
         kept |= {name: results[name] for name in rule.saves}
@@ -57,7 +59,7 @@ class _Fused(torch.autograd.Function):
 
 class _Later(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rule: Rule, names: Names, *tensors: Tensor) -> Tensor:
+    def forward(ctx: Any, rule: CustomGradient, names: Names, *tensors: Tensor) -> Tensor:
         inputs, saved = dict(zip(names, tensors)), Tensors()
 
         def compute() -> Tensor:

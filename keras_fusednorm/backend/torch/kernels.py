@@ -13,10 +13,18 @@ from keras_fusednorm.backend.base import Spec, Tensors
 from keras_fusednorm.backend.torch.plain import are_plain
 
 # In the order of `DType` in csrc/core/call.h.
-_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16, torch.bool)
+_DTYPES = (
+    torch.float32,
+    torch.float64,
+    torch.float16,
+    torch.bfloat16,
+    torch.bool,
+    torch.int32,
+    torch.int64,
+)
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
 # Asking for a writable address would copy memory that a tensor shares with its lazy clone.
-_address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
+address_of = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)
 
 
 def threads() -> int:
@@ -28,7 +36,7 @@ def call(
     name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
 ) -> Tensors:
     if not torch.compiler.is_compiling() and are_plain(*inputs.values()):
-        return _run(name, inputs, outputs, settings)
+        return run(name, inputs, outputs, settings)
     # PyTorch's dispatcher records this op where it has to, and hands it plain tensors only.
     results = _opaque(
         list(inputs.values()),
@@ -39,9 +47,14 @@ def call(
     return dict(zip(outputs, results))
 
 
-def _run(
-    name: str, inputs: Tensors, outputs: Mapping[str, Spec], settings: Mapping[str, float]
+def run(
+    name: str,
+    inputs: Tensors,
+    outputs: Mapping[str, Spec],
+    settings: Mapping[str, float],
+    lines: str = "",
 ) -> Tensors:
+    """For plain tensors."""
     given, results, words = [], {}, list[int]()
     for key, tensor in inputs.items():
         if not tensor.is_cpu:
@@ -49,16 +62,20 @@ def _run(
                 f"The input is on the CPU, but `{key}` is on {tensor.device}. "
                 "Move them to one device."
             )
-        if tensor.numel() and not tensor.untyped_storage().nbytes():  # As FSDP leaves its weights.
+        address = address_of(tensor)
+        is_odd = not address or tensor.storage_offset()
+        if is_odd and tensor.numel() and not tensor.untyped_storage().nbytes():  # As under FSDP.
             raise ValueError(f"The memory of `{key}` has been freed. Gather it before the call.")
-        tensor = tensor.contiguous()
+        if not tensor.is_contiguous():
+            tensor = tensor.contiguous()
+            address = address_of(tensor)
         given.append(tensor)
         shape = tensor.shape
-        words += (_address(tensor), _CODES.get(tensor.dtype, len(_CODES)), len(shape), *shape)
+        words += (address, _CODES.get(tensor.dtype, len(_CODES)), len(shape), *shape)
     for key, (shape, dtype) in outputs.items():
         results[key] = tensor = given[0].new_empty(shape, dtype=dtype)
         words += (tensor.data_ptr(), _CODES[dtype], len(shape), *shape)
-    signature = library.signature(name, inputs, outputs, settings, threads())
+    signature = library.signature(name, inputs, outputs, settings, threads()) + lines
     if problem := library.get().functions.fusednorm_run(
         signature.encode(), struct.pack(f"{len(words)}q", *words), len(given), len(results)
     ):
@@ -77,7 +94,7 @@ def _opaque(
 ) -> list[torch.Tensor]:
     name, *lists = names.split(";")
     given, wanted, settings = (text.split(",") for text in lists)
-    results = _run(
+    results = run(
         name,
         dict(zip(given, inputs)),
         dict(zip(wanted, _specs(specs))),

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.utils import _pytree
 
+from keras_fusednorm._private import private
 from keras_fusednorm.backend.base import Tensor
 
+_count_references = private("torch._C", "_storage_Use_Count", "Speed")
 _T = torch.Tensor
 # These read no value.
 _METADATA = {
@@ -164,3 +166,16 @@ def snapshot(tensor: Tensor) -> Tensor:
     if is_shareable and tensor.untyped_storage().resizable() and hasattr(tensor, "const_data_ptr"):
         return tensor._lazy_clone()
     return tensor.clone()
+
+
+def guard(tensor: Tensor) -> Tensor | None:
+    """While it lives, a change to the tensor moves the tensor's memory. None if one might not."""
+    storage = tensor.untyped_storage()
+    # Any other reference may be NumPy's or DLPack's, which have the bare address.
+    is_alone = _count_references and _count_references(storage._cdata) <= 2
+    if not is_alone or tensor.is_shared() or not hasattr(tensor, "const_data_ptr"):
+        return None
+    try:
+        return tensor.detach()._lazy_clone()
+    except RuntimeError:  # The memory is not PyTorch's own.
+        return None

@@ -89,7 +89,7 @@ class _Notes(Notes):
         slope = options.pop("negative_slope", 0.01) if name == "LeakyRelu" else 0.0
         if options or len(args) != 1 + (name == "Add") or not are_plain():
             return None
-        return self._on_shown(Shown(name, lambda *xs: function(*xs, **kwargs), slope), args)
+        return self._on_shown(Shown(name, function, slope), args)
 
 
 def plain(tensor: Tensor) -> Tensor:

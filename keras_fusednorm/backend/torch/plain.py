@@ -23,7 +23,7 @@ _Key = private("torch._C", "DispatchKey", _FEATURE)
 _HOOKS = (_keys_of, _active_keys, _under_torch_func, _KeySet, _Key)
 MISSING = next((hook.reason for hook in _HOOKS if not hook), None)
 
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_PLAIN_TYPES = frozenset({torch.Tensor, torch.nn.Parameter})
 _PLAIN_KEYS = (
     "CPU", "CUDA", "MPS", "XPU", "AutogradCPU", "AutocastCPU", "AutocastCUDA", "AutocastMPS",
     "AutocastXPU", "ADInplaceOrView", "BackendSelect",
@@ -43,7 +43,7 @@ def are_plain(*tensors: Tensor) -> bool:
     """Whether each is its own memory and nothing else, and nothing watches the ops on it."""
     if MISSING or _under_torch_func():
         return False
-    if any(type(tensor) not in _PLAIN_TYPES for tensor in tensors):
+    if not _PLAIN_TYPES.issuperset(map(type, tensors)):
         return False
     if torch.compiler.is_compiling():  # The graph calls the kernel later, on real tensors.
         return True

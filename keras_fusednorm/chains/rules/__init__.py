@@ -23,22 +23,22 @@ from keras_fusednorm.chains.rules import (
 )
 
 _RULES: list[Rule] = [
-    norms.BatchNorm(),
-    norms.GroupNorm(),
-    row_norms.RowNorm(),
-    row_norms.DeclaredNorm(),
-    activations.Activations(),
-    merging.Add(),
-    padding.ZeroPadding(),
-    convolutions.DepthwiseConvolution(),
-    convolutions.DenseConvolution(),
-    dense.Dense(),
-    attention.MultiHeadAttention(),
-    dropout.Dropout(),
-    pooling.Pooling(),
-    gates.Squeeze(),
-    gates.Excite(),
-    recurrent.Recurrent(),
+    norms.BatchNormRule(),
+    norms.GroupNormRule(),
+    row_norms.RowNormRule(),
+    row_norms.DeclaredNormRule(),
+    activations.ActivationRule(),
+    merging.AddRule(),
+    padding.PaddingRule(),
+    convolutions.DepthwiseRule(),
+    convolutions.ConvolutionRule(),
+    dense.DenseRule(),
+    attention.AttentionRule(),
+    dropout.DropoutRule(),
+    pooling.PoolingRule(),
+    gates.SqueezeRule(),
+    gates.ExciteRule(),
+    recurrent.RecurrentRule(),
 ]
 _BY_FUNCTION = {name: rule for rule in _RULES for name in rule.functions}
 

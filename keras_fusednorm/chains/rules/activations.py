@@ -9,9 +9,8 @@ from keras import layers
 
 from keras_fusednorm.backend.notes import Shown
 from keras_fusednorm.chains.known import Known
-from keras_fusednorm.chains.pending import Pending
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
+from keras_fusednorm.chains.rule import Call, Declined, Rule, require
+from keras_fusednorm.chains.steps import Chain, Step
 from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.activations import LINEAR, Activation
 
@@ -27,15 +26,16 @@ _FUNCTIONS: dict[str, Callable[[Any], Activation | None]] = {
 }
 
 
-class Activations(Rule):
+class ActivationRule(Rule):
     known = Known(
         (layers.Activation, layers.ReLU, layers.LeakyReLU, layers.PReLU, layers.ELU),
         # `as_kernel` tells which of their values a kernel computes.
         options=("activation", "max_value", "negative_slope", "threshold", "alpha", "shared_axes"),
     )
     functions = tuple(_FUNCTIONS)
+    has_kernel = False
 
-    def apply(self, call: Call) -> Result:
+    def apply(self, call: Call) -> Chain:
         operation = call.operation
         if isinstance(operation, keras.Layer):
             activation = activations.as_kernel(operation)
@@ -43,11 +43,17 @@ class Activations(Rule):
             name = operation.name if isinstance(operation, Shown) else type(operation).__name__
             activation = _FUNCTIONS[name](operation)
         if activation is None:
-            return Declined("no kernel computes that activation")
-        if activation == LINEAR or call.x.has_mask or not call.is_in_own_dtype():
-            return Declined("it computes in another dtype" * (not call.is_in_own_dtype()))
-        before = call.x.pending
-        pending = (
-            call.x.take() if before.has_kernel and before.is_open else Pending(call.x.tensor())
-        )
-        return pending.then(Part(operation, activation.word), activation=activation)
+            raise Declined("no kernel computes that activation")
+        require(activation != LINEAR)
+        call.require_plain_inputs()
+        return call.x.then(activation_step(call, activation))
+
+
+def activation_step(call: Call, activation: Activation) -> Step:
+    return Step(
+        visit=call.visit,
+        kind="activation",
+        word=activation.word,
+        settings={"activation": activation},
+        alone=call.alone,
+    )

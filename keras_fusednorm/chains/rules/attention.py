@@ -4,11 +4,11 @@ import keras
 from keras import layers, ops
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.chains import binding, report
+from keras_fusednorm.backend import Tensor
 from keras_fusednorm.chains.known import Known, one_of
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
-from keras_fusednorm.chains.rules.dropout import Dropout
+from keras_fusednorm.chains.rule import Call, Rule, Value, require
+from keras_fusednorm.chains.rules.dropout import DropoutRule
+from keras_fusednorm.chains.steps import Chain
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.attention import attend, misfit
 from keras_fusednorm.ops.attention.op import Attention
@@ -17,7 +17,7 @@ _KNOWN_OPTIONS = {"key", "value", "attention_mask", "return_attention_scores", "
 _SOFTMAX = Known((layers.Softmax,), settings={"axis": one_of(-1, (-1,), (3,), [-1], [3])})
 
 
-class MultiHeadAttention(Rule):
+class AttentionRule(Rule):
     known = Known(
         (layers.MultiHeadAttention, layers.GroupQueryAttention),
         internals.ATTENTION_METHODS,
@@ -29,10 +29,6 @@ class MultiHeadAttention(Rule):
         is_partial=True,
     )  # fmt: skip
     method = internals.ATTEND
-    is_derived = False
-
-    def op_of(self, layer: keras.Layer) -> str:
-        return "attention"
 
     def why_stock(self, layer: keras.Layer) -> str | None:
         if not layer.built:
@@ -46,7 +42,7 @@ class MultiHeadAttention(Rule):
             return "its scores are looked at"
         if tuple(getattr(layer, "attention_axes", (1,))) != (1,):
             return "it attends over other axes than a sequence's"
-        if why := _SOFTMAX.why_not(inside.softmax) or Dropout.known.why_not(inside.dropout):
+        if why := _SOFTMAX.why_not(inside.softmax) or DropoutRule.known.why_not(inside.dropout):
             return f"in its softmax or its dropout, {why}"
         # With dropout the stock method returns the scores, though nobody has asked for them.
         knows_caller = type(layer).call.__module__.startswith(("keras.", "keras_hub."))
@@ -54,37 +50,45 @@ class MultiHeadAttention(Rule):
             return "its own `call` may read the scores"
         return "it drops every score" if inside.dropout.rate == 1 else None
 
-    def apply(self, call: Call) -> Result:
-        layer, options = call.operation, binding.finished(call.options)
-        inside, engine = internals.attention_of(layer), call.engine("attention", derived=False)
+    def apply(self, call: Call) -> Chain:
+        layer, options = call.operation, call.options
+        inside = internals.attention_of(layer)
         assert inside is not None
-        if engine is None:
-            return Declined()
-        if options.get("return_attention_scores") or inside.returns_scores:
-            return Declined("it returns its scores")
-        if why := call.why_framework_wins(engine):
-            return Declined(why)
-        tensors = {"query": call.x.tensor(), "key": options["key"], "value": options["value"]}
-        if len(call.x.shape) != 4:
-            return Declined("it attends over other axes than a sequence's")
-        if set(options) - _KNOWN_OPTIONS:
-            return Declined("it is given more arguments")
-        if len({arguments.dtype_of(tensor) for tensor in tensors.values()}) > 1:
-            return Declined("it mixes dtypes")
-        if (mask := options.get("attention_mask")) is not None:
-            mask = arguments.as_tensor(mask)
-            if arguments.dtype_of(mask) != "bool":
-                # Keras reads a mask of numbers in one way with dropout, and in another without.
-                mask = ops.greater(mask, 0.5) if inside.has_dropout else ops.not_equal(mask, 0)
-            tensors["mask"] = ops.expand_dims(mask, 1) if len(mask.shape) == 3 else mask
-        if misfit(tensors):
-            return Declined("its shapes broadcast")
-
-        training = internals.training_flag({}) if call.training is None else call.training
-        rate = float(inside.dropout.rate) if training and inside.has_dropout else 0.0
-        is_causal = bool(options.get("use_causal_mask"))
+        rate = float(inside.dropout.rate) if call.training and inside.has_dropout else 0.0
+        is_causal = options.get("use_causal_mask", False)
         # With dropout Keras uses its `Softmax` layer, which gives zeros for a wholly masked row.
-        op = Attention(inside.scale, is_causal, rate=rate, averages=not inside.has_dropout)
-        parts = [Part(layer, "attention", leads=True), *[Part(None, "dropout")] * (rate > 0)]
-        report.ran(parts, engine.name)
-        return attend(engine, op, tensors, rate and inside.dropout.seed_generator), None
+        op = Attention(inside.scale, bool(is_causal), rate=rate, averages=not inside.has_dropout)
+        engine = call.engine(op)
+        gives_scores = options.get("return_attention_scores") or inside.returns_scores
+        require(not gives_scores, "it returns its scores")
+        require(len(call.x.shape) == 4, "it attends over other axes than a sequence's")
+        is_known = set(options) <= _KNOWN_OPTIONS and not isinstance(is_causal, Value)
+        require(is_known, "it is given more arguments")
+        given = {"query": call.x, "key": options["key"], "value": options["value"]}
+        require(len({value.dtype for value in given.values()}) == 1, "it mixes dtypes")
+        shapes = {name: value.shape for name, value in given.items()}
+        if (mask := options.get("attention_mask")) is not None:
+            require(isinstance(mask, Value) and mask.dtype, "its mask is no dense tensor")
+            given["mask"] = mask
+            shapes["mask"] = (
+                (mask.shape[0], 1, *mask.shape[1:]) if len(mask.shape) == 3 else mask.shape
+            )
+        require(not misfit(shapes), "its shapes broadcast")
+
+        def compute(*inputs: Tensor) -> tuple[Tensor, None]:
+            tensors = dict(zip(shapes, inputs))
+            if "mask" in tensors:
+                tensors["mask"] = _as_booleans(tensors["mask"], inside.has_dropout)
+            return attend(engine, op, tensors, rate and inside.dropout.seed_generator), None
+
+        slots = [value.slot() for value in given.values()]
+        return call.by_function(
+            compute, slots, engine, "attention + dropout" if rate else "attention"
+        )
+
+
+def _as_booleans(mask: Tensor, has_dropout: bool) -> Tensor:
+    if arguments.dtype_of(mask) != "bool":
+        # Keras reads a mask of numbers in one way with dropout, and in another without.
+        mask = ops.greater(mask, 0.5) if has_dropout else ops.not_equal(mask, 0)
+    return mask[:, None] if len(mask.shape) == 3 else mask

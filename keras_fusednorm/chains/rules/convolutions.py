@@ -2,22 +2,22 @@
 
 import dataclasses
 import functools
-from typing import Any
 
 import keras
 from keras import layers, ops
 
-from keras_fusednorm.backend import Tensor, Tensors, backend
-from keras_fusednorm.chains import report
+from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.chains.known import DATA_FORMAT, Known, is_activation, one_of
-from keras_fusednorm.chains.pending import Pending
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
-from keras_fusednorm.chains.windowed import Geometry, WindowedCall
+from keras_fusednorm.chains.rule import Call, Declined, Rule, Value, require
+from keras_fusednorm.chains.steps import Chain, Step
+from keras_fusednorm.chains.windowed import activated, window_step, windows_of
 from keras_fusednorm.layers.calls import DEPTHWISE, SEPARABLE
-from keras_fusednorm.ops import arguments
+from keras_fusednorm.ops import activations, arguments
 from keras_fusednorm.ops.conv.op import Conv
 from keras_fusednorm.ops.depthwise.op import Depthwise
+from keras_fusednorm.ops.windows.settings import Window
+from keras_fusednorm.plans.plan import Shape, Slot
 
 _ORDINARY = (layers.Conv1D, layers.Conv2D)
 _TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose)
@@ -39,48 +39,32 @@ _CONVOLUTION = Known(
 )  # fmt: skip
 
 
-class DepthwiseConvolution(Rule):
+class DepthwiseRule(Rule):
     known = dataclasses.replace(_CONVOLUTION, classes=(*DEPTHWISE, *SEPARABLE, *_ORDINARY))
-    is_derived = False
 
     def covers(self, layer: keras.Layer) -> bool:
         if isinstance(layer, _ORDINARY):
             return bool(layer.built and layer.groups > 1 and _channels_of(layer) == layer.groups)
         return super().covers(layer)
 
-    def op_of(self, layer: keras.Layer) -> str:
-        return "depthwise_conv"
-
-    def apply(self, call: Call) -> Result:
-        layer, engine = call.operation, call.engine("depthwise_conv", derived=False)
-        if engine is None:
-            return Declined()
-        if why := _why_unfit(call):
-            return Declined(why)
-        is_separable, kernel = isinstance(layer, SEPARABLE), _depthwise_kernel(layer)
-        convolution = WindowedCall(
-            Part(layer, "depthwise", leads=True),
-            engine,
-            Depthwise,
-            _geometry(layer),
-            _weights(call, kernel, None if is_separable else layer.bias),
-            call.x.unfinished,
-            takes_stage=kernel.shape[-1] == 1,
+    def apply(self, call: Call) -> Chain:
+        layer, channels = call.operation, _checked_channels(call)
+        is_separable = isinstance(layer, SEPARABLE)
+        multiplier = (
+            layer.filters // channels if isinstance(layer, _ORDINARY) else layer.depth_multiplier
         )
-        if convolution.is_empty:
-            return Declined("its output is empty")
-        convolution = convolution.reading(call.x)
-        if is_separable:
-            return _pointwise_half(call, convolution)
-        return convolution.followed_by(call)
+        kernel = (*(1, *layer.kernel_size)[-2:], channels, multiplier)
+        op = Depthwise(*_windows(layer), is_multiplied=multiplier > 1)
+        step = window_step(call, op, call.x.shape, kernel)
+        names = (
+            {"kernel": "depthwise_kernel"} if is_separable else {"kernel": "kernel", "bias": "bias"}
+        )
+        chain = step.reading(call, call.x, _weights(call, kernel, **names))
+        return _pointwise_half(call, chain) if is_separable else activated(call, chain)
 
 
-class DenseConvolution(Rule):
+class ConvolutionRule(Rule):
     known = dataclasses.replace(_CONVOLUTION, classes=(*_ORDINARY, *_TRANSPOSED))
-    is_derived = False
-
-    def op_of(self, layer: keras.Layer) -> str:
-        return "convolution"
 
     def why_stock(self, layer: keras.Layer) -> str | None:
         is_padded = isinstance(layer, _TRANSPOSED) and layer.padding == "same"
@@ -88,106 +72,98 @@ class DenseConvolution(Rule):
             return "this release of Keras pads it in a way of its own"
         return super().why_stock(layer)
 
-    def apply(self, call: Call) -> Result:
-        layer, engine = call.operation, call.engine("convolution", derived=False)
-        if engine is None:
-            return Declined()
-        if why := _why_unfit(call):
-            return Declined(why)
-        is_transposed = isinstance(layer, _TRANSPOSED)
-        make_op = functools.partial(
-            Conv,
+    def apply(self, call: Call) -> Chain:
+        layer, is_transposed = call.operation, isinstance(call.operation, _TRANSPOSED)
+        _checked_channels(call)
+        kernel = (1,) * (2 - layer.rank) + _shape_of(layer, "kernel")
+        op = Conv(
+            *_windows(layer),
             groups=1 if is_transposed else layer.groups,
             transposed=is_transposed,
-            winograd=call.choices.winograd,
+            winograd=call.circumstances.choices.winograd,
             is_trainable=layer.trainable,
         )
-        convolution = WindowedCall(
-            Part(layer, "convolution", leads=True),
-            engine,
-            make_op,
-            _geometry(layer),
-            _weights(call, layer.kernel, layer.bias),
-            call.x.unfinished,
-            takes_padding=not is_transposed,
-            takes_residual=True,
-        )
-        if convolution.is_empty:
-            return Declined("its output is empty")
-        if why := convolution.why_slower(call):
-            return _as_product(call) if _is_on_one_pixel(call) else Declined(why)
-        return convolution.reading(call.x).followed_by(call)
+        try:
+            step = window_step(call, op, call.x.shape, kernel)
+        except Declined:
+            if not _is_on_one_pixel(call) or call.x.chain.source.outline.site.plain:
+                raise
+            return _as_product(call)
+        weights = _weights(call, kernel, kernel="kernel", bias="bias")
+        return activated(call, step.reading(call, call.x, weights))
 
 
-def _why_unfit(call: Call) -> str | None:
-    layer, shape = call.operation, call.x.shape
-    if not call.is_in_own_dtype():
-        return "it computes in another dtype"
-    if len(shape) != layer.rank + 2 or shape[_geometry(layer).channel_axis] != _channels_of(layer):
-        return "the count of its input's channels is not known"
-    return None
-
-
-def _geometry(layer: keras.Layer) -> Geometry:
-    return Geometry(
-        layer.kernel_size, layer.strides, layer.dilation_rate, layer.padding, layer.data_format
-    )
+def _windows(layer: keras.Layer) -> tuple[Window, Window, bool]:
+    return windows_of(layer, layer.kernel_size, layer.dilation_rate)
 
 
 def _channels_of(layer: keras.Layer) -> int:
     return int(next(iter(layer.input_spec.axes.values())))
 
 
-def _weights(call: Call, kernel: Any, bias: Any) -> Tensors:
-    dtype = arguments.at_least_float32(call.x.dtype)
-    weights = arguments.tensors({"kernel": kernel, "bias": bias}, dtype)
-    if call.operation.rank == 1:
-        weights["kernel"] = ops.expand_dims(weights["kernel"], 0)
-    return weights
+def _checked_channels(call: Call) -> int:
+    layer, shape = call.operation, call.x.shape
+    axis = 1 if layer.data_format == "channels_first" else -1
+    fits = len(shape) == layer.rank + 2 and shape[axis] == _channels_of(layer)
+    require(fits, "its count of channels is not known")
+    return _channels_of(layer)
 
 
-def _depthwise_kernel(layer: keras.Layer) -> Any:
-    """As (*size, channels, multiplier)."""
-    if isinstance(layer, _ORDINARY):
-        shape = (*layer.kernel_size, layer.groups, layer.filters // layer.groups)
-        return ops.reshape(arguments.as_tensor(layer.kernel), shape)
-    return layer.depthwise_kernel if isinstance(layer, SEPARABLE) else layer.kernel
+def _shape_of(layer: keras.Layer, weight: str) -> Shape:
+    variable = internals.stored_variable(layer, weight)
+    if variable is None:
+        raise Declined(f"its `{weight}` is no variable")
+    return tuple(variable.shape)
 
 
-def _pointwise_half(call: Call, depthwise: WindowedCall) -> Result:
-    layer, x = call.operation, depthwise.finish()
-    ones = (1,) * layer.rank
-    pointwise = WindowedCall(
-        Part(layer, "convolution", leads=True),
-        depthwise.engine,
-        functools.partial(Conv, is_trainable=layer.trainable),
-        Geometry(ones, ones, ones, "valid", layer.data_format),
-        _weights(call, layer.pointwise_kernel, layer.bias),
-        # These have run already. They are only for the layer's row.
-        Pending(x, parts=tuple(Part(None, part.word) for part in depthwise.parts)),
-        takes_residual=True,
-    )
-    if not pointwise.why_slower(call):
-        return pointwise.followed_by(call)
+def _weights(call: Call, shape: Shape, **attributes: str) -> dict[str, Slot]:
+    """With the kernel in this shape."""
+    weights = call.weights(**attributes)
+    return weights | {"kernel": call.planner.reshape(weights["kernel"], shape)}
+
+
+def _pointwise_half(call: Call, depthwise: Chain) -> Chain:
+    layer, x = call.operation, depthwise.finish(call.planner)
+    kernel = (1, 1, *_shape_of(layer, "pointwise_kernel")[-2:])
+    op = Conv(Window(), Window(), False, is_trainable=layer.trainable)
+    try:
+        step = window_step(call, op, x.outline.shape, kernel)
+    except Declined:
+        return Chain(call.planner.function(functools.partial(_pointwise, layer), [x], None, layer))
+    step = dataclasses.replace(step, word="depthwise + convolution")
+    weights = _weights(call, kernel, kernel="pointwise_kernel", bias="bias")
+    return activated(call, step.reading(call, Value(call.planner, Chain(x)), weights))
+
+
+def _pointwise(layer: keras.Layer, x: Tensor) -> Tensor:
     kernel = arguments.as_tensor(layer.pointwise_kernel, layer.compute_dtype)
     y = ops.conv(x, kernel, data_format=layer.data_format)
     if layer.use_bias:
-        trailing = ones if layer.data_format == "channels_first" else ()
+        trailing = (1,) * layer.rank if layer.data_format == "channels_first" else ()
         y = y + ops.reshape(arguments.as_tensor(layer.bias, layer.compute_dtype), (-1, *trailing))
-    return call.activated(y)
+    return activations.get(layer.activation)(y)
 
 
 def _is_on_one_pixel(call: Call) -> bool:
     layer = call.operation
     is_product = isinstance(layer, _ORDINARY) and {layer.groups, *layer.kernel_size} == {1}
-    return is_product and layer.data_format == "channels_last" and set(call.x.shape[1:-1]) == {1}
+    is_usual = layer.data_format == "channels_last" and call.is_in_own_dtype
+    return is_product and is_usual and set(call.x.shape[1:-1]) == {1}
 
 
-def _as_product(call: Call) -> Tensor:
+def _as_product(call: Call) -> Chain:
     """On one pixel, setting up a convolution costs the frameworks several times its arithmetic."""
-    layer, x = call.operation, call.x
-    report.declined(layer, "on one pixel it runs as the framework's matrix product")
-    kernel = ops.reshape(arguments.as_tensor(layer.kernel, x.dtype), (-1, layer.filters))
-    y = ops.reshape(x.tensor(), (-1, kernel.shape[0])) @ kernel
-    y = y + arguments.as_tensor(layer.bias, x.dtype) if layer.use_bias else y
-    return call.activated(ops.reshape(y, (-1, *x.shape[1:-1], layer.filters)))
+    layer, dtype = call.operation, call.x.dtype
+
+    def multiply(x: Tensor) -> Tensor:
+        kernel = ops.reshape(arguments.as_tensor(layer.kernel, dtype), (-1, layer.filters))
+        y = ops.reshape(x, (-1, kernel.shape[0])) @ kernel
+        y = y + arguments.as_tensor(layer.bias, dtype) if layer.use_bias else y
+        return activations.get(layer.activation)(
+            ops.reshape(y, (-1, *x.shape[1:-1], layer.filters))
+        )
+
+    why, steps = "on one pixel it runs as the framework's matrix product", (Step(visit=call.visit),)
+    return Chain(
+        call.planner.function(multiply, [call.x.slot()], None, layer, steps=steps, why=why)
+    )

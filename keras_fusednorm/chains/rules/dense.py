@@ -1,6 +1,5 @@
 """A dense layer is a convolution of size 1, and chains as one does."""
 
-import dataclasses
 import functools
 import math
 from typing import Any, NamedTuple
@@ -8,18 +7,16 @@ from typing import Any, NamedTuple
 import keras
 from keras import layers, ops
 
-from keras_fusednorm.backend import Tensor
+from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.chains.known import Known, is_activation
-from keras_fusednorm.chains.pending import Pending, Shape
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
-from keras_fusednorm.chains.windowed import Geometry, WindowedCall
-from keras_fusednorm.engines.base import Engine
-from keras_fusednorm.ops import arguments
-from keras_fusednorm.ops.conv import op
+from keras_fusednorm.chains.rule import Call, Declined, Rule, Value, require
+from keras_fusednorm.chains.steps import Chain
+from keras_fusednorm.chains.windowed import activated, window_step
+from keras_fusednorm.ops.conv.op import Dense
+from keras_fusednorm.ops.windows.settings import Window
 
 
-class Dense(Rule):
+class DenseRule(Rule):
     known = Known(
         (layers.Dense, layers.EinsumDense),
         settings={"activation": is_activation},
@@ -29,90 +26,41 @@ class Dense(Rule):
             "gptq_unpacked_column_size",
         ),
     )  # fmt: skip
-    is_derived = False
-
-    def op_of(self, layer: keras.Layer) -> str:
-        return "dense"
 
     def why_stock(self, layer: keras.Layer) -> str | None:
         return super().why_stock(layer) or (
             "its equation is no matrix product" if _product_of(layer) is None else None
         )
 
-    def is_too_small(self, layer: keras.Layer, shape: Shape) -> bool:
-        if not isinstance(layer, layers.Dense) or len(shape) < 2:
-            return False
-        return op.why_dense_is_slower(shape[:-1], (shape[-1], layer.units)) is not None
-
-    def apply(self, call: Call) -> Result:
-        layer, engine = call.operation, call.engine("dense", derived=False)
-        product = _product_of(layer)
-        assert product is not None
-        if engine is None:
-            return Declined()
-        if not call.is_in_own_dtype():
-            return Declined("it computes in another dtype")
-        if why := call.why_framework_wins(engine) or call.why_plain_product_stays():
-            return Declined(why)
-        kernel = arguments.as_tensor(layer.kernel, arguments.at_least_float32(call.x.dtype))
-        sizes = tuple(kernel.shape[axis] for axis in product.order)
+    def apply(self, call: Call) -> Chain:
+        layer, planner, x = call.operation, call.planner, call.x
+        product, variable = _product_of(layer), internals.stored_variable(layer, "kernel")
+        if product is None or variable is None:
+            raise Declined("its `kernel` is no variable")
+        sizes = tuple(variable.shape[axis] for axis in product.order)
         inner, outer = sizes[: product.summed], sizes[product.summed :]
-        rows, shape = call.x.shape[: -product.summed], (math.prod(inner), math.prod(outer))
-        if not rows or 0 in (*rows, *shape) or call.x.shape[len(rows) :] != inner:
-            return Declined("the size of its input is not known")
-        if product.rank not in (None, len(call.x.shape)):
-            return Declined("its input has another rank than its equation")
-        if call.choices.engine != "native" and (why := op.why_dense_is_slower(rows, shape)):
-            return Declined(why)
+        rows, matrix = x.shape[: -product.summed], (math.prod(inner), math.prod(outer))
+        require(rows and x.shape[len(rows) :] == inner, "the size of its input is not known")
+        require(
+            product.rank in (None, len(x.shape)), "its input has another rank than its equation"
+        )
+        op = Dense(Window(), Window(), False, is_trainable=layer.trainable)
+        step = window_step(call, op, (*rows, matrix[0]), matrix)
 
+        weights = call.weights(kernel="kernel", bias="bias")
         if product.order != tuple(sorted(product.order)):
-            kernel = ops.transpose(kernel, product.order)
-        if len(sizes) == 2:
-            whole = _product_call(call, engine, call.x.unfinished, kernel)
-            return whole.reading(call.x).followed_by(call)
-        x = call.x.tensor()
-        leading = ops.shape(x)[: len(rows)]
-        x = x if len(inner) == 1 else ops.reshape(x, (*leading, shape[0]))
-        flat = _product_call(call, engine, Pending(x), ops.reshape(kernel, shape))
-        if len(outer) == 1:
-            return flat.followed_by(call)
-        return call.activated(ops.reshape(flat.finish(), (*leading, *outer)))
-
-
-@dataclasses.dataclass
-class _ProductCall(WindowedCall):
-    """The op takes the input as it is, at any rank."""
-
-    @property
-    def _images_shape(self) -> Shape:
-        return self.before.shape
-
-    def _output_shape(self) -> Shape:
-        return *self.before.shape[:-1], self._kernel_shape[1]
-
-    def _as_operand(self, x: Tensor) -> Tensor:
-        return x
-
-    def _as_result(self, y: Tensor) -> Tensor:
-        return y
-
-
-def _product_call(call: Call, engine: Engine, before: Pending, kernel: Tensor) -> _ProductCall:
-    layer, ones = call.operation, (1,) * (len(before.shape) - 2)
-    weights = {"kernel": kernel}
-    if layer.bias is not None:
-        bias = arguments.as_tensor(layer.bias, arguments.dtype_of(kernel))
-        weights["bias"] = bias if len(bias.shape) == 1 else ops.reshape(bias, (-1,))
-    return _ProductCall(
-        Part(layer, "dense", leads=True),
-        engine,
-        functools.partial(op.Dense, is_trainable=layer.trainable),
-        Geometry(ones, ones, ones, "valid", "channels_last"),
-        weights,
-        before,
-        takes_padding=False,
-        takes_residual=True,
-    )
+            transpose = functools.partial(ops.transpose, axes=product.order)
+            kernel = weights["kernel"]
+            weights["kernel"] = planner.function(transpose, [kernel], kernel.like(sizes))
+        shapes = {"kernel": matrix, "bias": matrix[1:]}
+        weights = {name: planner.reshape(slot, shapes[name]) for name, slot in weights.items()}
+        same_rows = [-1 - axis for axis in range(len(rows))]
+        if len(inner) > 1:
+            x = Value(planner, Chain(planner.reshape(x.slot(), (*same_rows, matrix[0]))))
+        chain = step.reading(call, x, weights)
+        if len(outer) > 1:
+            chain = Chain(planner.reshape(chain.finish(planner), (*same_rows, *outer)))
+        return activated(call, chain)
 
 
 class _Product(NamedTuple):

@@ -1,46 +1,55 @@
 """A sum is the residual of the norm before it, or waits for a layer norm after it."""
 
+from typing import Any
+
 from keras import layers
 
-from keras_fusednorm.chains import report
 from keras_fusednorm.chains.known import Known
-from keras_fusednorm.chains.pending import Pending, Value
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
+from keras_fusednorm.chains.rule import Call, Rule, require
+from keras_fusednorm.chains.steps import Chain, Step
+from keras_fusednorm.plans.plan import Slot
 
 
-class Add(Rule):
+class AddRule(Rule):
     known = Known((layers.Add,), methods=("call", "_merge_function"))
     functions = ("Add",)
+    has_kernel = False
 
-    def apply(self, call: Call) -> Result:
-        if len(call.inputs) != 2:
-            return Declined("a kernel takes one residual")
+    def apply(self, call: Call) -> Chain:
+        require(len(call.inputs) == 2, "a kernel takes only one residual")
         first, second = call.inputs
-        if first.has_mask or second.has_mask:
-            return Declined("it merges masks")
-        if first.shape != second.shape:
-            return Declined("it broadcasts")
-        if not call.is_in_own_dtype():
-            return Declined("it mixes dtypes")
-        part = Part(call.operation, "residual")
-        for main, other in ((second, first), (first, second)):
-            if main is not other and _takes_residual(main):
-                norm = main.pending.norm
-                assert norm is not None
-                if _takes_residual(other):
-                    report.note(other.pending.parts, f"{norm.layer.name} absorbs the Add")
-                residual = other.tensor()
-                return main.take().then(part, residual=residual)
-        for dropped, other in ((second, first), (first, second)):
-            if dropped is not other and dropped.unfinished.is_dropped and not dropped.is_shared:
-                before = dropped.unfinished
-                steps = {"residual": before.source, "dropout": before.dropout}
-                return Pending(other.tensor(), parts=before.parts).then(part, **steps)
-        return Pending(first.tensor()).then(part, residual=second.tensor())
+        require(not (first.has_mask or second.has_mask), "it merges masks")
+        require(first.shape == second.shape, "it broadcasts")
+        require(call.is_in_own_dtype, "it mixes dtypes")
+        pairs = [(second, first), (first, second)] if first is not second else []
+        for main, other in pairs:
+            if main.can_write("residual"):
+                return main.then(residual_step(call, other.slot()))
+        for dropped, other in pairs:
+            if [step.kind for step in dropped.chain.steps] == ["dropout"] and not dropped.is_shared:
+                return Chain(other.slot()).then(_dropped_residual(call, dropped.chain))
+        return Chain(first.slot()).then(residual_step(call, second.slot()))
 
 
-def _takes_residual(value: Value) -> bool:
-    pending = value.unfinished
-    has_room = pending.residual is None and pending.is_open
-    return pending.norm is not None and has_room and not value.is_shared
+def residual_step(call: Call, residual: Slot) -> Step:
+    return Step(
+        visit=call.visit,
+        kind="residual",
+        word="residual",
+        settings={"has_residual": True},
+        inputs={"residual": residual},
+        alone=call.alone,
+    )
+
+
+def _dropped_residual(call: Call, dropped: Chain) -> Step:
+    dropout: Any = dropped.steps[0]
+    drop, add = dropout.alone, call.alone
+    return Step(
+        visit=call.visit,
+        kind="dropped_residual",
+        word="dropout + residual",
+        settings=dropout.settings,
+        inputs={"residual": dropped.source, **dropout.inputs},
+        alone=lambda x, residual, kept: add(x, drop(residual, kept)),
+    )

@@ -3,27 +3,33 @@
 from keras import layers
 
 from keras_fusednorm.chains.known import DATA_FORMAT, Known
-from keras_fusednorm.chains.pending import Pending
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
+from keras_fusednorm.chains.rule import Call, Rule, require
+from keras_fusednorm.chains.steps import Chain, Step
 
 
-class ZeroPadding(Rule):
+class PaddingRule(Rule):
     known = Known(
         (layers.ZeroPadding1D, layers.ZeroPadding2D),
         settings={"data_format": DATA_FORMAT},
         options=("padding",),
     )
+    has_kernel = False
 
-    def apply(self, call: Call) -> Result:
-        layer, none = call.operation, (0, 0)
+    def apply(self, call: Call) -> Chain:
+        layer, shape = call.operation, list(call.x.shape)
         sides = [layer.padding] if isinstance(layer, layers.ZeroPadding1D) else list(layer.padding)
-        if len(call.x.shape) != len(sides) + 2 or call.x.has_mask or not call.is_in_own_dtype():
-            return Declined()
-        zeros = (
-            [none, none, *sides] if layer.data_format == "channels_first" else [none, *sides, none]
+        require(len(shape) == len(sides) + 2)
+        call.require_plain_inputs()
+        is_first = layer.data_format == "channels_first"
+        for axis, zeros in enumerate(sides, 2 if is_first else 1):
+            shape[axis] = None if shape[axis] is None else shape[axis] + sum(zeros)
+        step = Step(
+            visit=call.visit,
+            kind="padding",
+            word="padding",
+            settings={"padding": sides},
+            shape=tuple(shape),
+            channel_axis=1 if is_first else len(shape) - 1,
+            alone=call.alone,
         )
-        # The input is not taken: unless a convolution follows, the layer's own code will read it.
-        before = call.x.pending
-        pending = before if before.padding is None else Pending(call.x.tensor())
-        return pending.then(Part(layer, "padding"), padding=zeros, unpadded=call.x)
+        return call.x.take().then(step)

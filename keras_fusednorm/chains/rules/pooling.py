@@ -1,19 +1,17 @@
 """Max and average pooling apply what is pending as they read."""
 
-import functools
-
 import keras
 from keras import layers
 
 from keras_fusednorm.backend import backend
 from keras_fusednorm.chains.known import DATA_FORMAT, Known, one_of
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
-from keras_fusednorm.chains.windowed import Geometry, WindowedCall
+from keras_fusednorm.chains.rule import Call, Rule, require
+from keras_fusednorm.chains.steps import Chain
+from keras_fusednorm.chains.windowed import window_step, windows_of
 from keras_fusednorm.ops.pool.op import LARGEST_SIDE, Pool
 
 
-class Pooling(Rule):
+class PoolingRule(Rule):
     known = Known(
         (
             layers.MaxPooling1D, layers.MaxPooling2D,
@@ -26,10 +24,6 @@ class Pooling(Rule):
         },
         options=("pool_size", "strides"),
     )  # fmt: skip
-    is_derived = False
-
-    def op_of(self, layer: keras.Layer) -> str:
-        return "pooling"
 
     def why_stock(self, layer: keras.Layer) -> str | None:
         is_padded = layer.pool_mode == "average" and layer.padding == "same"
@@ -37,27 +31,11 @@ class Pooling(Rule):
             return "this release of Keras pads it in a way of its own"
         return super().why_stock(layer)
 
-    def apply(self, call: Call) -> Result:
-        layer, shape = call.operation, call.x.shape
-        if (engine := call.engine("pooling", derived=False)) is None:
-            return Declined()
-        size = tuple(layer.pool_size)
-        geometry = Geometry(size, layer.strides, (1,) * len(size), layer.padding, layer.data_format)
-        if not call.is_in_own_dtype():
-            return Declined("it computes in another dtype")
-        if len(shape) != len(size) + 2 or not shape[geometry.channel_axis]:
-            return Declined("the count of its input's channels is not known")
-        pooling = WindowedCall(
-            Part(layer, "pooling", leads=True),
-            engine,
-            functools.partial(Pool, size=(1, *size)[-2:], is_max=layer.pool_mode == "max"),
-            geometry,
-            {},
-            call.x.unfinished,
-            takes_padding=layer.padding == "valid",
-        )
-        if pooling.is_empty or max(size) > LARGEST_SIDE:
-            return Declined("no kernel takes these sizes")
-        if why := pooling.why_slower(call):
-            return Declined(why)
-        return pooling.reading(call.x).finish()
+    def apply(self, call: Call) -> Chain:
+        layer, shape, size = call.operation, call.x.shape, tuple(call.operation.pool_size)
+        channels = shape[1:2] if layer.data_format == "channels_first" else shape[-1:]
+        require(len(shape) == len(size) + 2 and all(channels), "its count of channels is not known")
+        require(max(size) <= LARGEST_SIDE, "no kernel takes a window this large")
+        windows = windows_of(layer, size, (1,) * len(size))
+        op = Pool(*windows, size=(1, *size)[-2:], is_max=layer.pool_mode == "max")
+        return window_step(call, op, shape).reading(call, call.x, {})

@@ -1,18 +1,20 @@
 """The kernels take the place of a recurrent layer's loop. The layer keeps its states as ever."""
 
+from typing import Any
+
 import keras
 from keras import layers, ops
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.chains import binding, report
+from keras_fusednorm.backend import Tensor
+from keras_fusednorm.chains import binding
 from keras_fusednorm.chains.known import Known, is_number, one_of
-from keras_fusednorm.chains.report import Part
-from keras_fusednorm.chains.rule import Call, Declined, Result, Rule
+from keras_fusednorm.chains.rule import Call, Rule, require
+from keras_fusednorm.chains.steps import Chain
 from keras_fusednorm.layers import calls
 from keras_fusednorm.ops.recurrent import recurrent
 from keras_fusednorm.ops.recurrent.op import Recurrence
 
-_OPS = {layers.LSTMCell: "lstm", layers.GRUCell: "gru"}
 # `why_no_recurrent_kernel` tells which of their values a kernel computes.
 _CELL_OPTIONS = (
     "units", "activation", "recurrent_activation", "unit_forget_bias", "dropout",
@@ -27,7 +29,7 @@ _CELL = Known(
 )
 
 
-class Recurrent(Rule):
+class RecurrentRule(Rule):
     known = Known(
         (layers.LSTM, layers.GRU, layers.SimpleRNN, layers.RNN),
         methods=("inner_loop",),
@@ -38,13 +40,9 @@ class Recurrent(Rule):
         ),
     )  # fmt: skip
     method = "inner_loop"
-    is_derived = False
 
     def covers(self, layer: keras.Layer) -> bool:
         return not hasattr(layer.cell, "kernel_size")  # A convolutional LSTM is an RNN too.
-
-    def op_of(self, layer: keras.Layer) -> str:
-        return next((op for kind, op in _OPS.items() if isinstance(layer.cell, kind)), "rnn")
 
     def why_stock(self, layer: keras.Layer) -> str | None:
         if why := super().why_stock(layer):
@@ -54,29 +52,34 @@ class Recurrent(Rule):
         is_looked_at = internals.is_more_than_its_call(layer.cell)
         return "its cell's own outputs are looked at" if is_looked_at else None
 
-    def apply(self, call: Call) -> Result:
-        layer, cell, x = call.operation, call.operation.cell, call.x.tensor()
-        states = binding.finished(keras.tree.flatten(call.options["initial_state"]))
-        mask = binding.finished(keras.tree.flatten(call.options.get("mask"))[0])
-        engine = call.engine(self.op_of(layer), derived=False)
-        if engine is None or len(x.shape) != 3:
-            return Declined()
-        if mask is not None and layer.unroll and layer.go_backwards and layer.zero_output_for_mask:
-            return Declined("unrolled and read backwards, Keras zeroes other steps than the masked")
-        if x.shape[0] == 1 and any(state.shape[0] not in (1, None) for state in states):
-            return Declined("its input broadcasts against its states")
-        if call.training and cell.dropout:
-            x = x * ops.expand_dims(cell.get_dropout_mask(x[:, 0, :]), 1)
-        op = Recurrence(
-            calls.recurrent_mode(cell),
-            cell.units,
-            bool(layer.go_backwards),
-            bool(layer.return_sequences),
+    def apply(self, call: Call) -> Chain:
+        layer, cell, shape = call.operation, call.operation.cell, call.x.shape
+        states = keras.tree.flatten(call.options["initial_state"])
+        mask = keras.tree.flatten(call.options.get("mask"))[0]
+        is_backward, gives_all = bool(layer.go_backwards), bool(layer.return_sequences)
+        op = Recurrence(calls.recurrent_mode(cell), cell.units, is_backward, gives_all)
+        engine = call.engine(op)
+        require(len(shape) == 3, "its input is no batch of sequences")
+        zeroes_others = (
+            mask is not None and layer.unroll and is_backward and layer.zero_output_for_mask
         )
-        report.ran([Part(layer, op.name.upper(), leads=True)], engine.name)
-        last, y, states = recurrent(
-            engine, op, x, [cell.kernel, cell.recurrent_kernel, cell.bias], states,
-            mask, zero_output_for_mask=layer.zero_output_for_mask,
-            unrolled=layer.unroll,
-        )  # fmt: skip
-        return last, last if y is None else ops.flip(y, 1) if layer.go_backwards else y, states
+        require(
+            not zeroes_others,
+            "unrolled and read backwards, Keras zeroes other steps than the masked",
+        )
+        fits = shape[0] != 1 or all(state.shape[:1] in ((1,), (None,), ()) for state in states)
+        require(fits, "its input broadcasts against its states")
+        drops = bool(call.training and cell.dropout)
+
+        def compute(x: Tensor, states: list[Tensor], mask: Tensor | None) -> Any:
+            if drops:
+                x = x * ops.expand_dims(cell.get_dropout_mask(x[:, 0, :]), 1)
+            last, y, states = recurrent(
+                engine, op, x, [cell.kernel, cell.recurrent_kernel, cell.bias], states, mask,
+                zero_output_for_mask=layer.zero_output_for_mask, unrolled=layer.unroll,
+            )  # fmt: skip
+            return last, last if y is None else ops.flip(y, 1) if is_backward else y, states
+
+        return call.by_function(
+            *binding.deferred(compute, (call.x, states, mask), {}), engine, op.word
+        )

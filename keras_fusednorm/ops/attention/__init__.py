@@ -59,7 +59,7 @@ def attention(
         tensors[name] = arguments.as_tensor(arguments.floats(name, given), dtype)
     tensors |= arguments.tensors({"bias": bias}, arguments.at_least_float32(dtype))
     tensors |= arguments.tensors({"mask": mask}, "bool")
-    if problem := misfit(tensors):
+    if problem := misfit({name: tuple(tensor.shape) for name, tensor in tensors.items()}):
         raise ValueError(problem)
     if not 0 <= arguments.check_number("dropout", dropout) < 1:
         raise ValueError(f"`dropout` must be at least 0, and below 1. Received: dropout={dropout}.")
@@ -103,9 +103,9 @@ def attend(engine: Engine, op: Attention, tensors: Tensors, seed: Any) -> Tensor
     return engine.run(dataclasses.replace(op, unbatched=unbatched), tensors)["y"]
 
 
-def misfit(tensors: Tensors) -> str | None:
+def misfit(given: dict[str, tuple[Any, ...]]) -> str | None:
     """What is wrong with the shapes, as far as they are known."""
-    query, key, value = shapes = [tuple(tensors[n].shape) for n in ("query", "key", "value")]
+    query, key, value = shapes = [given[n] for n in ("query", "key", "value")]
     received = f"Received: query {query}, key {key}, value {value}."
     if any(len(shape) != 4 or not all(shape[2:]) for shape in shapes):
         return (
@@ -123,8 +123,7 @@ def misfit(tensors: Tensors) -> str | None:
     if len(batches - {None}) > 1:
         return f"`query`, `key` and `value` must have the same batch size. {received}"
     scores = (batches.pop() if batches else 1, query[2], query[1], key[1])
-    for name, tensor in arguments.only(tensors, "mask", "bias").items():
-        shape = tuple(tensor.shape)
+    for name, shape in arguments.only(given, "mask", "bias").items():
         pairs = zip(shape[::-1], scores[::-1])
         if len(shape) > 4 or any(
             full is not None and n not in (1, None, full) for n, full in pairs

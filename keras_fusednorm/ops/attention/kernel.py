@@ -2,10 +2,11 @@
 
 from keras import ops
 
-from keras_fusednorm.backend import Spec, Tensors, backend
+from keras_fusednorm.backend import Spec, Tensors
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import in_full_precision, only
 from keras_fusednorm.ops.attention.settings import AttentionSettings
+from keras_fusednorm.ops.calling import call_kernel
 
 _SEQUENCES = ("query", "key", "value")
 _widened = in_full_precision(*_SEQUENCES, "y")
@@ -19,13 +20,13 @@ def forward(op: AttentionSettings, tensors: Tensors, wanted: Names) -> Tensors:
         "y": Spec((batch, length, heads, tensors["value"].shape[3]), query.dtype),
         "statistics": Spec((batch, heads, length, 2), query.dtype),
     }
-    return backend.call_kernel("attention_forward", tensors, only(outputs, *wanted), _settings(op))
+    return call_kernel("attention_forward", tensors, only(outputs, *wanted), _settings(op))
 
 
 @_widened
 def backward(op: AttentionSettings, tensors: Tensors, wanted: Names) -> Tensors:
     def call(outputs: dict[str, Spec]) -> Tensors:
-        return backend.call_kernel("attention_backward", tensors, outputs, _settings(op))
+        return call_kernel("attention_backward", tensors, outputs, _settings(op))
 
     query = tensors["query"]
     results = call({f"d{name}": Spec(tensors[name].shape, query.dtype) for name in _SEQUENCES})

@@ -3,6 +3,7 @@
 from keras_fusednorm.backend import Spec, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import only
+from keras_fusednorm.ops.calling import call_kernel
 from keras_fusednorm.ops.conv.settings import ConvSettings
 from keras_fusednorm.ops.norm import kernel as norm_kernel
 from keras_fusednorm.ops.norm.op import Norm
@@ -21,7 +22,7 @@ def backward(chain: ConvSettings, tensors: Tensors, wanted: Names) -> Tensors:
     settings = _settings(chain)
     if "dkernel" in wanted:
         outputs = {"dkernel": Spec(inputs["kernel"].shape, inputs["kernel"].dtype)}
-        results |= backend.call_kernel("conv_kernel_gradient", inputs, outputs, settings)
+        results |= call_kernel("conv_kernel_gradient", inputs, outputs, settings)
     if "dx" in wanted or chain.before.gradients(wanted):
         # A graph would else run ahead along dx, and keep each layer's dy for the weights' turn.
         of_weights = only(results, "dkernel", "dbias") if chain.is_trainable else {}

@@ -4,6 +4,7 @@ from keras_fusednorm.backend import Spec, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Op
 from keras_fusednorm.ops.arguments import only
+from keras_fusednorm.ops.calling import call_kernel
 
 
 def forward(op: Op, tensors: Tensors, wanted: Names) -> Tensors:
@@ -26,4 +27,4 @@ def _call(inputs: Tensors, *wanted: str) -> Tensors:
         "y": Spec(x.shape, x.dtype),
         "sums": Spec((x.shape[0], x.shape[-1]), backend.real(x)),
     }
-    return backend.call_kernel("gate", inputs, only(outputs, *wanted), {})
+    return call_kernel("gate", inputs, only(outputs, *wanted), {})

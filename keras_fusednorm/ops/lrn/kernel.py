@@ -1,7 +1,8 @@
 """Calls csrc/kernels/lrn.inc."""
 
-from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
+from keras_fusednorm.backend import Spec, Tensor, Tensors
 from keras_fusednorm.backend.base import Names
+from keras_fusednorm.ops.calling import call_kernel
 from keras_fusednorm.ops.lrn.settings import LrnSettings
 
 
@@ -17,6 +18,4 @@ def _call(lrn: LrnSettings, inputs: Tensors) -> Tensor:
     x = inputs["x"]
     size = min(lrn.size, 2 * x.shape[lrn.axis] + 1)
     settings = {"axis": lrn.axis, "size": size, "k": lrn.k, "alpha": lrn.alpha, "beta": lrn.beta}
-    return backend.call_kernel("lrn", inputs, {"result": Spec(x.shape, x.dtype)}, settings)[
-        "result"
-    ]
+    return call_kernel("lrn", inputs, {"result": Spec(x.shape, x.dtype)}, settings)["result"]

@@ -5,6 +5,7 @@ import math
 from keras_fusednorm.backend import Spec, Tensor, Tensors, backend, library
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import dtype_of, only
+from keras_fusednorm.ops.calling import call_kernel
 from keras_fusednorm.ops.norm.settings import NormSettings
 
 
@@ -18,7 +19,7 @@ def forward(norm: NormSettings, tensors: Tensors, wanted: Names) -> Tensors:
         "next_variance": Spec(groups, real),
     }
     settings = {**_settings(norm), "epsilon": norm.epsilon, "momentum": norm.momentum or 0}
-    return backend.call_kernel("norm_forward", tensors, only(outputs, *wanted), settings)
+    return call_kernel("norm_forward", tensors, only(outputs, *wanted), settings)
 
 
 def backward(norm: NormSettings, tensors: Tensors, wanted: Names) -> Tensors:
@@ -35,9 +36,7 @@ def backward(norm: NormSettings, tensors: Tensors, wanted: Names) -> Tensors:
     if gated:
         outputs["dresidual"] = data
     settings = {**_settings(norm), "measured": norm.measured}
-    found = backend.call_kernel(
-        "norm_backward", only(tensors, *names), only(outputs, *wanted), settings
-    )
+    found = call_kernel("norm_backward", only(tensors, *names), only(outputs, *wanted), settings)
     return {"dresidual": dy, **found} if "dresidual" in wanted else found
 
 

@@ -23,6 +23,7 @@ from keras_fusednorm.ops.norm.settings import NormSettings
 @dataclasses.dataclass(frozen=True)
 class Norm(NormSettings):
     kernel, formulas = kernel, formulas
+    writes = ("residual", "activation")
     overwritten = ("mean", "variance", "moving_mean", "moving_variance")
 
     @property

@@ -3,6 +3,7 @@
 from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import dtype_of
+from keras_fusednorm.ops.calling import call_kernel
 from keras_fusednorm.ops.pool.settings import PoolSettings
 from keras_fusednorm.ops.windows import kernel as shared
 
@@ -13,7 +14,7 @@ def forward(chain: PoolSettings, tensors: Tensors, wanted: Names) -> Tensors:
     results = shared.statistics(chain.before, tensors, wanted)
     inputs = shared.operands(tensors | results, chain.before)
     outputs = {"y": Spec(chain.output_shape(x.shape), x.dtype)}
-    return results | backend.call_kernel("pool_forward", inputs, outputs, _settings(chain, x))
+    return results | call_kernel("pool_forward", inputs, outputs, _settings(chain, x))
 
 
 @shared.in_full_precision

@@ -21,6 +21,10 @@ class RecurrenceSettings(Op):
         return self.mode.partition("_")[0]
 
     @property
+    def word(self) -> str:
+        return self.name.upper()
+
+    @property
     def code(self) -> int:
         return list(GATES).index(self.mode)
 

@@ -8,7 +8,6 @@ from keras import ops
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Tensor, backend
 from keras_fusednorm.ops import arguments
-from keras_fusednorm.ops.dropout import Dropped
 from keras_fusednorm.ops.row_norm.op import RowNorm
 
 
@@ -113,18 +112,14 @@ def _normalize(
     rank, dtype = len(x.shape), arguments.dtype_of(x)
     axes = check_axes(axis, x.shape)
     inner = axes[0] != rank - len(axes)
-    inputs, dropout = {"x": x}, None
-    if isinstance(pre_add, Dropped):
-        pre_add, dropout = pre_add
+    inputs = {"x": x}
     if pre_add is not None:
         pre_add = arguments.as_tensor(pre_add, dtype)
         check_addend(x.shape, pre_add.shape)
         if inner or tuple(pre_add.shape) != tuple(x.shape):
-            inputs["x"] = x = x + (dropout.apply(pre_add) if dropout else pre_add)
+            inputs["x"] = x = x + pre_add
         else:
             inputs["x"], inputs["pre_add"] = backend.broadcast_together(x, pre_add)
-            if dropout:
-                inputs["kept"] = backend.broadcast_together(inputs["x"], dropout.kept)[1]
     for name, value in (("gamma", gamma), ("beta", beta)):
         if value is not None:
             inputs[name] = arguments.as_tensor(value, arguments.at_least_float32(dtype))
@@ -137,7 +132,7 @@ def _normalize(
     epsilon = arguments.check_number("epsilon", epsilon, 0)
     # As an output, the sum can stand in for both addends in a second derivative.
     gives_sum = adds and (bool(return_sum) or backend.keeps_every_input)
-    norm = RowNorm(kind, rank - len(axes), epsilon, adds, gives_sum, dropout.rate if dropout else 0)
+    norm = RowNorm(kind, rank - len(axes), epsilon, adds, gives_sum)
     order = [a for a in range(rank) if a not in axes] + axes
     if inner:
         inputs["x"] = ops.transpose(x, order)

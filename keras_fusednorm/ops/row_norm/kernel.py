@@ -3,6 +3,7 @@
 from keras_fusednorm.backend import Spec, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.arguments import only
+from keras_fusednorm.ops.calling import call_kernel
 from keras_fusednorm.ops.row_norm.settings import RowSettings
 
 
@@ -13,7 +14,7 @@ def forward(norm: RowSettings, tensors: Tensors, wanted: Names) -> Tensors:
         Spec((*x.shape[: norm.first_axis], 3), backend.real(x)),
     )
     outputs = only({"y": data, "sum": data, "statistics": statistics}, *wanted)
-    return backend.call_kernel("row_norm_forward", tensors, outputs, _settings(norm))
+    return call_kernel("row_norm_forward", tensors, outputs, _settings(norm))
 
 
 def backward(norm: RowSettings, tensors: Tensors, wanted: Names) -> Tensors:
@@ -22,7 +23,7 @@ def backward(norm: RowSettings, tensors: Tensors, wanted: Names) -> Tensors:
     data = Spec(x.shape, x.dtype)
     outputs = only({"dx": data, "dpre_add": data, "dgamma": row, "dbeta": row}, *wanted)
     inputs = only(tensors, "x", "dy", "dsum", "gamma", "statistics", "kept")
-    return backend.call_kernel("row_norm_backward", inputs, outputs, _settings(norm))
+    return call_kernel("row_norm_backward", inputs, outputs, _settings(norm))
 
 
 def _settings(norm: RowSettings) -> dict[str, float]:

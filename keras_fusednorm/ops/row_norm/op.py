@@ -15,6 +15,7 @@ from keras_fusednorm.ops.row_norm.settings import RowSettings
 @dataclasses.dataclass(frozen=True)
 class RowNorm(RowSettings):
     kernel, formulas = kernel, formulas
+    reads = ("dropped_residual", "residual")
     optional, shared, constants = ("sum",), ("gamma", "beta"), ("kept",)
 
     @property
@@ -31,6 +32,10 @@ class RowNorm(RowSettings):
     @property
     def name(self) -> str:
         return "rms_norm" if self.kind == "rms" else "layer_norm"
+
+    @property
+    def word(self) -> str:
+        return "RMS norm" if self.kind == "rms" else "layer norm"
 
     @property
     def outputs(self) -> Names:

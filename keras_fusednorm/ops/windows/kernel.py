@@ -6,6 +6,7 @@ from keras_fusednorm.backend import Spec, Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.arguments import only
+from keras_fusednorm.ops.calling import call_kernel
 from keras_fusednorm.ops.norm import formulas, kernel
 from keras_fusednorm.ops.norm.op import Norm
 from keras_fusednorm.ops.windows.settings import IMAGES, MOMENTS, Stage, Windowed
@@ -27,11 +28,11 @@ def convolve(
         results |= statistics(after, tensors, wanted)
         outputs = only({"y": data, "convolved": data}, *wanted)
         inputs = operands(tensors | results, before, after) | only(tensors, "bias", "out_residual")
-        return results | backend.call_kernel(name, inputs, outputs, settings)
+        return results | call_kernel(name, inputs, outputs, settings)
 
     outputs = {"convolved": data, **dict.fromkeys(MOMENTS, channels)}
     inputs = operands(tensors | results, before) | only(tensors, "bias")
-    found = backend.call_kernel(name, inputs, outputs, settings)
+    found = call_kernel(name, inputs, outputs, settings)
     if after.norm is None:
         return results | {"y": found.pop("convolved")} | found
     results["convolved"] = convolved = found.pop("convolved")
@@ -54,7 +55,7 @@ def go_back(
     if before.gradients(wanted):
         channels = Spec(x.shape[-1:], backend.real(x))
         outputs |= {"in_dgamma": channels, "in_dbeta": channels}
-    found = backend.call_kernel(name, inputs, outputs, settings | {"in_measured": before.measured})
+    found = call_kernel(name, inputs, outputs, settings | {"in_measured": before.measured})
     return found | stage_gradients(before, before.own(inputs | found), wanted)
 
 

@@ -5,8 +5,9 @@ norm before it has its inputs and results under the prefix `in_`, and the one af
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from keras_fusednorm.backend import Tensors
 from keras_fusednorm.backend.base import Names
@@ -36,6 +37,20 @@ class Stage:
     norm: Norm | None = None
     activation: Activation = LINEAR  # The norm's own, if there is one.
 
+    @classmethod
+    def of(
+        cls,
+        prefix: str,
+        axis: int,
+        norm: Norm | None = None,
+        activation: Activation = LINEAR,
+        has_residual: bool = False,
+    ) -> "Stage":
+        """From the settings of some steps. `axis` is that of the channels."""
+        if norm is not None:
+            norm = norm.but(axis=axis, activation=activation, has_residual=has_residual)
+        return cls(prefix, norm, activation)
+
     @property
     def measured(self) -> bool:
         return self.norm is not None and self.norm.measured
@@ -60,6 +75,7 @@ class Stage:
 @dataclasses.dataclass(frozen=True)
 class Windowed(Op):
     derived = False
+    reads: ClassVar[Any] = ("batch_norm", "activation", "padding")
     # Spectral normalization assigns to a kernel at every call, and the stock layers allow that.
     overwritten = ("kernel", "bias", *(p + n for p in ("in_", "out_") for n in Norm.overwritten))
 
@@ -73,13 +89,14 @@ class Windowed(Op):
     def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
         raise NotImplementedError
 
-    def is_plain_product(self, kernel: Shape) -> bool:
-        """Whether its kernel would do just the multiplications that the framework does."""
-        return False
-
-    def why_slower(self, shape: Shape, kernel: Shape) -> str | None:
-        """Why "auto" leaves these shapes to the framework. The batch's size has no say."""
-        return None
+    def padded(self, padding: Sequence[Sequence[int]]) -> "Windowed":
+        """With more zeros before and after each of the last spatial axes."""
+        zeros = [(0, 0), (0, 0), *padding][-2:]
+        rows, columns = (
+            window._replace(before=window.before + before, after=window.after + after)
+            for window, (before, after) in zip((self.rows, self.columns), zeros)
+        )
+        return dataclasses.replace(self, rows=rows, columns=columns)
 
     def output_sizes(self, shape: Shape, taps: Shape) -> list[int | None]:
         sizes = []
@@ -89,12 +106,12 @@ class Windowed(Op):
             sizes.append(None if size is None else (size + zeros - reach - 1) // window.stride + 1)
         return sizes
 
-    @property
+    @functools.cached_property
     def constants(self) -> Names:
         stages = (self.before, self.after)
         return tuple(s.prefix + name for s in stages if s.norm for name in s.norm.constants)
 
-    @property
+    @functools.cached_property
     def reports(self) -> Names:
         moving = [s for s in (self.before, self.after) if s.norm and s.norm.momentum is not None]
         names = tuple(s.prefix + name for s in moving for name in ("next_mean", "next_variance"))
@@ -107,7 +124,12 @@ class Windowed(Op):
     def batch_axis(self, name: str) -> int | None:
         return 0 if name.removeprefix("d") in IMAGES else None
 
-    @property
+    @functools.cached_property
     def saves(self) -> Names:
+        return self.of_stages
+
+    @property
+    def of_stages(self) -> Names:
+        """What the backward pass needs to go back through the stages."""
         statistics = tuple(f"{s.prefix}statistics" for s in (self.before, self.after) if s.norm)
         return (*statistics, "convolved") if self.after.exists else statistics

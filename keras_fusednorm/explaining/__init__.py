@@ -1,0 +1,1 @@
+"""`explain`. It calls a model on placeholders, and reads the plans that this makes."""
