@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from keras_fusednorm._private import private
+from keras_fusednorm._private import about_a_class, private
 
 _STATE = "keras.src.backend.common.global_state"
 _get_global = private(_STATE, "get_global_attribute", "`accelerate`, and a packed layer,")
@@ -314,15 +314,15 @@ def state_views(layer: keras.Layer) -> list[Collection[Any]]:
 
 def methods_set_on(layer: keras.Layer) -> list[str]:
     """The methods of its class in whose place somebody has put another on this one layer."""
-    methods = _methods_of(layer.__class__)
+    methods = set(_methods_of(layer.__class__))
     return [name for name in vars(layer) if name in methods]
 
 
-@functools.lru_cache(maxsize=1024)
-def _methods_of(kind: Any) -> frozenset[str]:
+@about_a_class
+def _methods_of(kind: Any) -> tuple[str, ...]:
     """Keras itself wraps `build` and `quantize` for each layer."""
     names = {name for name, _ in inspect.getmembers(kind, inspect.isfunction)}
-    return frozenset(names - {"build", "quantize", SET_ATTRIBUTE_HOOK})
+    return tuple(names - {"build", "quantize", SET_ATTRIBUTE_HOOK})
 
 
 def is_more_than_its_call(layer: keras.Layer) -> bool:

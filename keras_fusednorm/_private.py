@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 
@@ -27,3 +28,9 @@ def private(module: str, name: str, feature: str) -> Any:
         return functools.reduce(getattr, name.split("."), importlib.import_module(module))
     except (ImportError, AttributeError):
         return Missing(f"{module}.{name}", feature)
+
+
+def about_a_class(function: Callable[..., Any]) -> Any:
+    """For a function of a class or a method. It is cached, and `torch.compile` does not trace it."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return functools.lru_cache(maxsize=1024)(function)

@@ -7,6 +7,7 @@ from typing import Any
 
 import keras
 
+from keras_fusednorm._private import about_a_class
 from keras_fusednorm.chains.rule import Value
 from keras_fusednorm.plans.plan import Slot
 
@@ -65,7 +66,7 @@ def deferred(
     return call, slots
 
 
-@functools.lru_cache(maxsize=1024)
-def parameters(method: Callable[..., Any]) -> list[str]:
+@about_a_class
+def parameters(method: Callable[..., Any]) -> tuple[str, ...]:
     found = list(inspect.signature(method).parameters.values())[1:]
-    return [p.name for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    return tuple(p.name for p in found if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD))

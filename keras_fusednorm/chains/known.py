@@ -5,7 +5,6 @@ config, leaves the layer to its own code.
 """
 
 import dataclasses
-import functools
 import inspect
 import numbers
 import os
@@ -16,6 +15,7 @@ from typing import Any
 import keras
 
 from keras_fusednorm import _keras_internals as internals
+from keras_fusednorm._private import about_a_class
 
 Check = Callable[[Any], bool]
 
@@ -131,6 +131,7 @@ class Known:
         return None
 
 
+@about_a_class
 def _arguments_of(stock: Any) -> tuple[str, ...]:
     parameters = list(inspect.signature(stock.__init__).parameters.values())[1:]
     return tuple(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
@@ -151,7 +152,7 @@ def _defined_by_subclasses(kind: type, stock: type) -> list[str]:
     ]
 
 
-@functools.lru_cache(maxsize=256)
+@about_a_class
 def _is_kerases(method: Any) -> bool:
     """A wrapper may have taken over the name and the module of what it wraps, but not the file."""
     code = getattr(getattr(method, "fget", method), "__code__", None)

@@ -60,7 +60,7 @@ class Value:
 
     @property
     def has_mask(self) -> bool:
-        return not self.chain.steps and self.chain.source.outline.has_mask
+        return len(self.chain.steps) == 0 and self.chain.source.outline.has_mask
 
     def slot(self) -> Slot:
         if self.chain.steps:

@@ -5,7 +5,6 @@ or writes its result. Each op lists the kinds of steps that it can apply.
 """
 
 import dataclasses
-import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -21,7 +20,7 @@ class Visit(NamedTuple):
     shapes: tuple[Shape, ...] = ()  # Those of its inputs.
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Step:
     """One layer's work on a tensor."""
 
@@ -46,7 +45,7 @@ class Step:
 Steps = tuple[Step, ...]
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class KernelStep(Step):
     """A step that has an op of its own."""
 
@@ -60,8 +59,12 @@ class KernelStep(Step):
 
 def count_in_order(allowed: Iterable[str], kinds: Iterable[str]) -> int:
     """How many of the first `kinds` are among those allowed, in the order in which these stand."""
-    remaining = iter(allowed)
-    return len(list(itertools.takewhile(lambda kind: kind in remaining, kinds)))
+    remaining, count = list(allowed), 0
+    for kind in kinds:
+        if kind not in remaining:
+            break
+        remaining, count = remaining[remaining.index(kind) + 1 :], count + 1
+    return count
 
 
 def merged(steps: Iterable[Step], field: str, prefix: str = "") -> dict[str, Any]:
@@ -69,16 +72,21 @@ def merged(steps: Iterable[Step], field: str, prefix: str = "") -> dict[str, Any
     return {prefix + name: item for step in steps for name, item in getattr(step, field).items()}
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
 class Chain:
-    """A tensor that has yet to be computed: the `source` after these steps."""
+    """A tensor that has yet to be computed: the `source` after some steps. It never changes."""
 
-    source: Slot
-    steps: Steps = ()
-    # By a count of steps, the tensor that Python code was handed at that point.
-    handed_out: Mapping[int, Slot] = dataclasses.field(default_factory=dict)
-    # The source's mean and variance along an axis, if the kernel that made it has computed them.
-    moments: tuple[int, Mapping[str, Slot]] | None = None
+    def __init__(
+        self,
+        source: Slot,
+        steps: Steps = (),
+        handed_out: Mapping[int, Slot] | None = None,
+        moments: tuple[int, Mapping[str, Slot]] | None = None,
+    ) -> None:
+        self.source, self.steps = source, steps
+        # By a count of steps, the tensor that Python code was handed at that point.
+        self.handed_out = handed_out or {}
+        # An axis, and the source's mean and variance along it, if its kernel has computed them.
+        self.moments = moments
 
     @property
     def shape(self) -> Shape:
@@ -114,7 +122,7 @@ class Chain:
         """Puts its first steps into the plan, by default all of them."""
         count = len(self.steps) if count is None else count
         # A tensor that was handed out will do, unless it comes from the middle of a kernel's steps.
-        done = max((n for n in self.handed_out if self.on_kernels <= n <= count), default=0)
+        done = max([0, *(n for n in self.handed_out if self.on_kernels <= n <= count)])
         x, steps = self.handed_out.get(done, self.source), self.steps[done:count]
         while steps:
             x, steps = steps[0].plan(planner, x, steps[1:])

@@ -18,7 +18,7 @@ from keras_fusednorm.plans.plan import NO_BATCH, Outline, Shape, Slot
 from keras_fusednorm.plans.planner import Planner
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class WindowStep(KernelStep):
     shape: Shape
     channel_axis: int

@@ -34,7 +34,7 @@ class Slot:
 
     def __init__(self, outline: Outline | None = None, batch: object = None) -> None:
         self.outline: Any = outline
-        self.batch = batch or object()  # Slots that share it have the same size of batch.
+        self.batch = batch or self  # Slots that share it have the same size of batch.
 
     def like(self, shape: Shape | None = None, is_contiguous: bool = True) -> "Slot":
         """For a tensor that is computed from this one."""

@@ -107,12 +107,12 @@ CASES = {
     "operators": (
         lambda m, x: m.dense(ops.relu(m.bn(x) + x)),
         "bn",
-        "batch norm" if BACKEND == "jax" else "batch norm + residual + relu",
+        "batch norm + residual + relu",
     ),
     "silu": (
         lambda m, x: m.dense(ops.silu(m.group(x))),
         "group",
-        "group norm" + " + silu" * (BACKEND != "jax"),
+        "group norm + silu",
     ),
     "convolution": (
         lambda m, x: m.relu(m.bn2(m.dw(m.relu(m.bn(x))))),

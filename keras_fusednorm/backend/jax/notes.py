@@ -91,10 +91,11 @@ class _Watcher:
     def process_custom_jvp_call(
         self, primitive: Any, fun: Any, jvp: Any, operands: Any, **params: Any
     ) -> Any:
+        # JAX expects `fun` to be traced in any case. It drops a result that nothing reads.
+        results = self.parent_trace.process_custom_jvp_call(primitive, fun, jvp, operands, **params)
         function = _of_source(fun.debug_info)
-        if function and (y := self._answer(function, operands)) is not None:
-            return [y]
-        return self.parent_trace.process_custom_jvp_call(primitive, fun, jvp, operands, **params)
+        y = self._answer(function, operands) if function else None
+        return results if y is None else [y]
 
 
 def _of_source(debug_info: Any) -> Shown | None:

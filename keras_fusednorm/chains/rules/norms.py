@@ -28,7 +28,7 @@ _AFFINE = {"center": "beta", "scale": "gamma"}
 _FUSED_OPTIONS = ("activation", "broadcast_residual", "lock_gamma_beta", "swish_scale")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class NormStep(KernelStep):
     """Its op has neither a residual nor an activation. Those are steps of their own."""
 

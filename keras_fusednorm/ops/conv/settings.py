@@ -1,7 +1,6 @@
 """The op's constants, which its formulas and its kernel both read."""
 
 import dataclasses
-import functools
 
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.ops.windows.settings import Shape, Windowed
@@ -24,9 +23,9 @@ class ConvSettings(Windowed):
             sizes.append(None if size is None else size * window.stride + overhang)
         return shape[0], *sizes, kernel[2]
 
-    @functools.cached_property
+    @property
     def saves(self) -> Names:
         # A rectifier's gate shows in its output, which the next layer keeps anyway.
         kind, parameter = self.after.activation
         reads_y = self.after.norm is None and kind in ("relu", "leaky_relu") and parameter > 0
-        return tuple("y" if reads_y and name == "convolved" else name for name in self.of_stages)
+        return tuple("y" if reads_y and name == "convolved" else name for name in super().saves)

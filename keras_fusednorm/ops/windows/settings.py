@@ -5,7 +5,6 @@ norm before it has its inputs and results under the prefix `in_`, and the one af
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import Any, ClassVar, NamedTuple
 
@@ -82,8 +81,8 @@ class Windowed(Op):
     rows: Window
     columns: Window
     same: bool  # Whether Keras's `padding="same"` comes on top of the windows' own.
-    before: Stage = Stage("in_")
-    after: Stage = Stage("out_")
+    before: Stage = dataclasses.field(default_factory=lambda: Stage("in_"))
+    after: Stage = dataclasses.field(default_factory=lambda: Stage("out_"))
     measures: bool = False  # Whether it also gives y's moments, for a batch norm that runs later.
 
     def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
@@ -106,12 +105,12 @@ class Windowed(Op):
             sizes.append(None if size is None else (size + zeros - reach - 1) // window.stride + 1)
         return sizes
 
-    @functools.cached_property
+    @property
     def constants(self) -> Names:
         stages = (self.before, self.after)
         return tuple(s.prefix + name for s in stages if s.norm for name in s.norm.constants)
 
-    @functools.cached_property
+    @property
     def reports(self) -> Names:
         moving = [s for s in (self.before, self.after) if s.norm and s.norm.momentum is not None]
         names = tuple(s.prefix + name for s in moving for name in ("next_mean", "next_variance"))
@@ -124,12 +123,7 @@ class Windowed(Op):
     def batch_axis(self, name: str) -> int | None:
         return 0 if name.removeprefix("d") in IMAGES else None
 
-    @functools.cached_property
-    def saves(self) -> Names:
-        return self.of_stages
-
     @property
-    def of_stages(self) -> Names:
-        """What the backward pass needs to go back through the stages."""
+    def saves(self) -> Names:
         statistics = tuple(f"{s.prefix}statistics" for s in (self.before, self.after) if s.norm)
         return (*statistics, "convolved") if self.after.exists else statistics
