@@ -31,6 +31,6 @@ def private(module: str, name: str, feature: str) -> Any:
 
 
 def about_a_class(function: Callable[..., Any]) -> Any:
-    """For a function of a class or a method. It is cached, and `torch.compile` does not trace it."""
+    """For a function of a class or a method: it is cached, and `torch.compile` skips it."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return functools.lru_cache(maxsize=1024)(function)

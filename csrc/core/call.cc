@@ -70,13 +70,13 @@ DType Array::real() const {
   return dtype == DType::kFloat64 ? dtype : DType::kFloat32;
 }
 
-std::vector<double> Array::read(Index count, double otherwise) const {
-  if (!*this) return std::vector<double>(count, otherwise);
+Numbers Array::read(Index count, double otherwise) const {
+  if (!*this) return Numbers(count, otherwise);
   if (dtype == DType::kFloat64) return {as<double>(), as<double>() + count};
   return {as<float>(), as<float>() + count};
 }
 
-void Array::write(const std::vector<double>& values) const {
+void Array::write(const Numbers& values) const {
   if (!*this) return;
   if (dtype == DType::kFloat64) std::copy(values.begin(), values.end(), as<double>());
   else std::copy(values.begin(), values.end(), as<float>());

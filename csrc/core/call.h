@@ -12,6 +12,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/pooled.h"
+
 namespace fusednorm {
 
 using Index = std::int64_t;
@@ -44,8 +46,8 @@ struct Array {
   // The dtype of the parameters and the statistics beside this tensor: float32 or float64.
   DType real() const;
   // For small tensors of those two dtypes. An absent one reads as `otherwise`, and takes no write.
-  std::vector<double> read(Index count, double otherwise = 0) const;
-  void write(const std::vector<double>& values) const;
+  Numbers read(Index count, double otherwise = 0) const;
+  void write(const Numbers& values) const;
 };
 
 // What is the same at every call, parsed from "kernel;isa;inputs;outputs;settings". The lists are

@@ -60,7 +60,7 @@ class Source {
       : shape(shape),
         data_(data),
         stage_(stage && stage->exists() ? stage : nullptr),
-        table_(stage_ ? stage_->table<R>() : Scratch<R>(kCoefficients, shape.channels)) {}
+        table_(stage_ ? stage_->table<R>() : Scratch<R>(0, 0)) {}
 
   // If so, the channels that are read may run on into the next pixels.
   bool is_plain() const { return !stage_; }
@@ -107,28 +107,35 @@ class Source {
 // Two sums for each channel, over what one task has written. The rows are those of `Moments::Sum`.
 template <class R>
 struct Tally {
-  Tally(Channels channels, bool is_needed)
+  // `totals` is null if no sums are needed. Its rows are `pitch` apart.
+  Tally(Channels channels, double* totals, Index pitch)
       : channels(channels),
-        is_needed(is_needed),
+        is_needed(totals),
         recent(Moments::kSums, is_needed ? channels.count + kMaxLanes : 0),
-        totals(Moments::kSums, recent.pitch()) {}
+        totals_(totals),
+        pitch_(pitch) {
+    if (is_needed) std::fill_n(totals, Moments::kSums * pitch, 0);
+  }
 
   // Before the sums in R grow long enough to drift.
   void flush() {
     if (!is_needed) return;
     for (Index sum : {0, 1}) {
-      accumulate(recent[sum], channels.count, totals[sum]);
+      accumulate(recent[sum], channels.count, totals_ + sum * pitch_);
       std::fill_n(recent[sum], recent.pitch(), 0);
     }
-    std::copy_n(recent[Moments::kGuess], channels.count, totals[Moments::kGuess]);
+    std::copy_n(recent[Moments::kGuess], channels.count, totals_ + Moments::kGuess * pitch_);
   }
 
   const Channels channels;
-  const bool is_needed;  // If not, it has no room for sums.
+  const bool is_needed;
   const Scratch<R> recent;
-  const Scratch<double> totals;
   Index pixels = 0;
   Index guessed = 0;  // How many of the channels have a guess.
+
+ private:
+  double* const totals_;
+  const Index pitch_;
 };
 
 template <class R>
@@ -141,22 +148,40 @@ class Sink {
   virtual void write(const Run& run, Channels channels, const R* from, Index pitch,
                      Tally<R>& tally) const = 0;
 
+  // The tensor that it writes. A caller may put its values there at once, and then `write` them
+  // from there, if their channels are whole vectors. That saves a copy.
+  virtual R* destination() const = 0;
+
   // Calls task(index, tally) for each index, with a tally for the channels that it names.
   template <class ChannelsOf, class Task>
   void fill(Index tasks, int threads, const ChannelsOf& channels_of, const Task& task) {
-    std::vector<std::unique_ptr<Tally<R>>> tallies(needs_sums_ ? tasks : 0);
+    Index widest = 0;
+    for (Index index = 0; needs_sums_ && index < tasks; ++index) {
+      widest = std::max(widest, channels_of(index).count);
+    }
+    const Scratch<double> totals(Moments::kSums * tasks, widest, Fill::kNothing);
+    Numbers pixels(tasks);
     parallel_for(tasks, threads, Order::kForward, [&](Index index) {
-      auto tally = std::make_unique<Tally<R>>(channels_of(index), needs_sums_);
-      task(index, *tally);
-      if (needs_sums_) tallies[index] = std::move(tally);
+      Tally<R> tally(channels_of(index), needs_sums_ ? totals[Moments::kSums * index] : nullptr,
+                     totals.pitch());
+      task(index, tally);
+      pixels[index] = tally.pixels;
     });
-    for (const auto& tally : tallies) collect(*tally);
+    if (!needs_sums_) return;
+    in_channel_parts(shape.channels, tasks * widest, threads, [&](Channels part) {
+      for (Index index = 0; index < tasks; ++index) {
+        const Channels own = channels_of(index), both = own.within(part);
+        const double* sums = totals[Moments::kSums * index] + both.first - own.first;
+        if (both.count > 0) collect(both, sums, totals.pitch(), pixels[index]);
+      }
+    });
   }
 
   const ImageShape shape;
 
  private:
-  virtual void collect(const Tally<R>& tally) = 0;
+  // Takes in one task's sums for some channels. Other threads may do so for others meanwhile.
+  virtual void collect(Channels channels, const double* sums, Index pitch, double pixels) = 0;
 
   const bool needs_sums_;
 };
@@ -171,7 +196,8 @@ class ResultSink final : public Sink<R> {
       : Sink<R>(shape, measures),
         moments(measures ? shape.channels : 0),
         bias_(channel_values<R>(bias, shape.channels, 0)),
-        table_(stage ? stage->table<R>() : Scratch<R>(kCoefficients, shape.channels)),
+        table_(staged ? stage->table<R>() : Scratch<R>(0, 0)),
+        has_bias_(bias),
         stage_(stage),
         plain_(plain),
         staged_(staged),
@@ -184,7 +210,8 @@ class ResultSink final : public Sink<R> {
     const auto value = [=](Index i, Index v, auto cursor) FUSEDNORM_INLINE {
       return load(from + i * pitch + v * kLanes<R>) + load(bias + v * kLanes<R>, cursor.lanes);
     };
-    if (R* to = plain_) {
+    if (tally.is_needed) measure(run.count, channels, from, pitch, tally);
+    if (R* to = plain_; to && (has_bias_ || from != to + pixels.at)) {
       pixels.each(table, 0, [=](Index i, Index v, auto cursor, auto) FUSEDNORM_INLINE {
         cursor.write(to, value(i, v, cursor));
       });
@@ -198,8 +225,9 @@ class ResultSink final : public Sink<R> {
         });
       });
     }
-    if (tally.is_needed) measure(run.count, channels, from, pitch, tally);
   }
+
+  R* destination() const override { return staged_ ? staged_ : plain_; }
 
   Moments moments;
 
@@ -232,12 +260,12 @@ class ResultSink final : public Sink<R> {
     });
   }
 
-  void collect(const Tally<R>& tally) override {
-    if (tally.pixels == 0) return;
-    moments.add(tally.channels, tally.totals[0], tally.totals.pitch(), tally.pixels);
+  void collect(Channels channels, const double* sums, Index pitch, double pixels) override {
+    if (pixels > 0) moments.add(channels, sums, pitch, pixels);
   }
 
   const Scratch<R> bias_, table_;
+  const bool has_bias_;
   const Stage* const stage_;
   R *const plain_, *const staged_;
   const R* const residual_;
@@ -250,7 +278,7 @@ class GradientSink final : public Sink<R> {
   GradientSink(const ImageShape& shape, const Stage& stage, bool measured, const R* x, R* dx)
       : Sink<R>(shape, stage.exists()),
         stage_(stage),
-        table_(stage.table<R>()),
+        table_(stage.exists() ? stage.table<R>() : Scratch<R>(0, 0)),
         measured_(measured),
         x_(x),
         dx_(dx),
@@ -263,6 +291,7 @@ class GradientSink final : public Sink<R> {
     const R *table = table_[0] + channels.first, *x = x_;
     R* dx = dx_;
     if (!stage_.exists()) {
+      if (from == dx + pixels.at) return;
       return pixels.each(table, 0, [=](Index i, Index v, auto cursor, auto) FUSEDNORM_INLINE {
         cursor.write(dx, load(from + i * pitch + v * kLanes<R>));
       });
@@ -282,6 +311,8 @@ class GradientSink final : public Sink<R> {
     });
   }
 
+  R* destination() const override { return dx_; }
+
   // Completes dx, and writes the outputs `in_dgamma` and `in_dbeta`.
   void finish(Call& call, DType real) {
     if (const Index pixels = this->shape.pixels()) {
@@ -292,9 +323,9 @@ class GradientSink final : public Sink<R> {
   }
 
  private:
-  void collect(const Tally<R>& tally) override {
-    accumulate(tally.totals[0], tally.channels.count, &dbeta_[tally.channels.first]);
-    accumulate(tally.totals[1], tally.channels.count, &dgamma_[tally.channels.first]);
+  void collect(Channels channels, const double* sums, Index pitch, double) override {
+    accumulate(sums, channels.count, &dbeta_[channels.first]);
+    accumulate(sums + pitch, channels.count, &dgamma_[channels.first]);
   }
 
   const Stage& stage_;
@@ -302,5 +333,5 @@ class GradientSink final : public Sink<R> {
   const bool measured_;
   const R* const x_;
   R* const dx_;
-  std::vector<double> dgamma_, dbeta_;
+  Numbers dgamma_, dbeta_;
 };

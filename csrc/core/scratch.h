@@ -23,7 +23,7 @@ class Scratch {
   Scratch(Index rows, Index width, Fill fill = Fill::kZeros)
       : pitch_(round_up(width, kMaxLanes)),
         bytes_(bytes_for(rows, pitch_)),
-        memory_(new char[bytes_ + kLine - 1]),  // An aligned `new` is far slower.
+        memory_(take_block(bytes_ + kLine - 1), {bytes_ + kLine - 1}),
         data_(reinterpret_cast<T*>(round_up(reinterpret_cast<Index>(memory_.get()), kLine))) {
     if (fill == Fill::kZeros) clear();
   }
@@ -38,10 +38,15 @@ class Scratch {
     return sizeof(T) * rows * pitch;
   }
 
+  struct GiveBack {
+    std::size_t bytes;
+    void operator()(void* block) const { give_back_block(block, bytes); }
+  };
+
   static constexpr Index kLine = 64;
   Index pitch_;
   std::size_t bytes_;
-  std::unique_ptr<char[]> memory_;
+  std::unique_ptr<void, GiveBack> memory_;
   T* data_;
 };
 

@@ -21,7 +21,24 @@ FUSEDNORM_INLINE inline V back_through_norm(V g, V centered, const Coefficients&
 
 struct Channels {
   Index first, count;
+
+  Channels within(Channels other) const {
+    const Index begin = std::max(first, other.first);
+    return {begin, std::min(first + count, other.first + other.count) - begin};
+  }
 };
+
+// Adds up the tasks' sums, of which there are so many in all. Each thread takes some channels, so
+// the order of a channel's sum stays the same.
+template <class Visit>
+void in_channel_parts(Index channels, Index sums, int threads, const Visit& visit) {
+  const Index vectors = ceil_div(channels, kMaxLanes);
+  const Index parts = std::min<Index>(threads_worth_waking(16 * sums, threads), vectors);
+  parallel_for(parts, parts, Order::kForward, [&](Index part) {
+    const Share own(vectors, part, parts);
+    visit(Channels{own.begin * kMaxLanes, (own.end - own.begin) * kMaxLanes}.within({0, channels}));
+  });
+}
 
 // One value per channel, with a default where the tensor is absent.
 template <class R>
@@ -36,7 +53,7 @@ Scratch<R> channel_values(const Array& tensor, Index width, R otherwise) {
 struct Stage {
   Activation activation;
   bool normalizes;
-  std::vector<double> gamma, beta;
+  Numbers gamma, beta;
   Statistics statistics;
 
   Stage(Call& call, const std::string& prefix, DType real, Index channels)
@@ -69,7 +86,7 @@ struct Stage {
 
   // With the correction, which takes the norm's own gradients over this many pixels.
   template <class R>
-  Scratch<R> table(const std::vector<double>& dgamma, const std::vector<double>& dbeta,
+  Scratch<R> table(const Numbers& dgamma, const Numbers& dbeta,
                    Index pixels) const {
     Scratch<R> k = table<R>();
     for (std::size_t c = 0; c < gamma.size(); ++c) {
@@ -84,7 +101,7 @@ struct Stage {
   // g * centered. It turns the second sum into dgamma. If the norm has `measured` x, the kernel has
   // left g in dx, and one more pass takes that on to x.
   template <class T>
-  void finish_backward(std::vector<double>& dgamma, const std::vector<double>& dbeta, bool measured,
+  void finish_backward(Numbers& dgamma, const Numbers& dbeta, bool measured,
                        const T* x, T* dx, Index pixels, int threads) const {
     using R = Real<T>;
     const Index channels = gamma.size();
@@ -148,7 +165,7 @@ class Moments {
   void write(Call& call, const Array& written) const {
     using R = Real<T>;
     const Index count = channels_;
-    std::vector<double> mean(count), variance(count), lost(count);
+    Numbers mean(count), variance(count), lost(count);
     bool accurate = true;
     const double share = 1 / std::max(totals_[kCount][0], 1.0);  // Every channel has the same count.
     for (Index c = 0; c < count; ++c) {

@@ -41,19 +41,19 @@ struct Standardizer {
 // As a tensor these are four rows: center, offset, variance and rstd, with mean = center + offset.
 // Two float32 parts keep a large mean exact in frameworks that have no float64.
 struct Statistics {
-  std::vector<double> mean, variance, rstd;
+  Numbers mean, variance, rstd;
 
   static Shape shape_for(Shape groups) {
     groups.insert(groups.begin(), 4);
     return groups;
   }
 
-  Statistics(std::vector<double> means, std::vector<double> variances)
+  Statistics(Numbers means, Numbers variances)
       : mean(std::move(means)), variance(std::move(variances)), rstd(mean.size(), 1) {}
 
   // Without a tensor, those that change nothing.
   Statistics(const Array& tensor, Index count) : mean(count), variance(count), rstd(count, 1) {
-    const std::vector<double> rows = tensor.read(4 * count);
+    const Numbers rows = tensor.read(4 * count);
     for (Index i = 0; tensor && i < count; ++i) {
       mean[i] = rows[i] + rows[count + i];
       variance[i] = rows[2 * count + i];

@@ -54,9 +54,9 @@ struct Share {
 
 // Waking a thread costs more than it saves on a small tensor.
 inline int threads_worth_waking(Index elements, int threads) {
-  constexpr Index kElementsPerThread = 1 << 16;
-  const Index useful = elements / kElementsPerThread;
-  return useful < 1 ? 1 : useful < threads ? static_cast<int>(useful) : threads;
+  constexpr Index kLeastElements = 1 << 17, kElementsPerThread = 1 << 15;
+  const Index useful = elements < kLeastElements ? 1 : elements / kElementsPerThread;
+  return useful < threads ? static_cast<int>(useful) : threads;
 }
 
 }  // namespace fusednorm

@@ -150,6 +150,7 @@ struct Planes {
 };
 
 // What both passes keep for one task: its weights, its ring, and sums for each of its vectors.
+// `totals` has a row for each of those sums, and one more.
 template <class R>
 class ConvolutionTask {
  public:
@@ -168,6 +169,7 @@ class ConvolutionTask {
         ring_(vectors, (ring_rows * row_length + 1) * kLanes<R>),
         recent_(vectors, sums * kLanes<R>),
         results_(vectors, (cuts.width | 1) * kLanes<R>, Fill::kNothing) {
+    std::fill_n(totals, (sums + 1) * pitch_, 0);
     for (Index tap = 0; tap < p.taps(); ++tap) {
       each_vector<R>(channels, [&](Index j, auto n) FUSEDNORM_INLINE {
         store(weights_[j / kLanes<R>] + tap * kLanes<R>,
@@ -510,7 +512,8 @@ inline void depthwise_forward(Call& call) {
       const bool streams = worth_streaming(y.data, p.output_pixels() * p.channels * sizeof(T), {});
       const DepthwiseForward<T> pass{p, cuts, p.repeated(memory), biases[0], in, out,
                                      convolved.as<T>(), y.as<T>(), measure, streams};
-      const Scratch<double> totals(cuts.parts * cuts.strips, Moments::kSums * cuts.strip);
+      const Scratch<double> totals(cuts.parts * cuts.strips, Moments::kSums * cuts.strip,
+                                   Fill::kNothing);
       parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
                    [&](Index task) { pass.run(task, totals[task]); });
       if (measure) pass.merge(totals, moments);
@@ -535,7 +538,7 @@ inline void depthwise_backward(Call& call) {
   const Array dx = in_measured ? call.output("dx", p.x.dtype, p.x.shape)
                                : call.output("dx", p.x.dtype, p.x.shape, {&p.x});
 
-  std::vector<double> dkernel(p.kernel.size()), dgamma(channels), dbeta(channels);
+  Numbers dkernel(p.kernel.size()), dgamma(channels), dbeta(channels);
   with_dtype(p.x.dtype, [&](auto t) {
     using T = decltype(t);
     using R = Real<T>;
@@ -557,18 +560,23 @@ inline void depthwise_backward(Call& call) {
                                     bool(out_dgamma),
                                     worth_streaming(dx.data, dx.size() * sizeof(T), {x}),
                                     memory.empty() ? dx.as<T>() : memory.data()};
-    const Scratch<double> totals(cuts.parts * cuts.strips, pass.sums(p) * cuts.strip);
+    const Scratch<double> totals(cuts.parts * cuts.strips, (pass.sums(p) + 1) * cuts.strip,
+                                 Fill::kNothing);
     parallel_for(cuts.parts * cuts.strips, p.threads, Order::kForward,
                  [&](Index task) { pass.run(task, totals[task]); });
 
-    for (Index task = 0; task < cuts.parts * cuts.strips; ++task) {
-      const Channels own = cuts.channels_of(task);
-      for (Index sum = 0; sum < pass.sums(p); ++sum) {
-        double* to = sum < p.taps() ? &dkernel[sum * channels]
-                                    : (sum == p.taps() ? dbeta : dgamma).data();
-        accumulate(totals[task] + sum * cuts.strip, own.count, to + own.first);
+    const Index tasks = cuts.parts * cuts.strips;
+    in_channel_parts(channels, tasks * totals.pitch() / 4, p.threads, [&](Channels part) {
+      for (Index task = 0; task < tasks; ++task) {
+        const Channels own = cuts.channels_of(task), both = own.within(part);
+        for (Index sum = 0; sum < pass.sums(p); ++sum) {
+          double* to = sum < p.taps() ? &dkernel[sum * channels]
+                                      : (sum == p.taps() ? dbeta : dgamma).data();
+          accumulate(totals[task] + sum * cuts.strip + both.first - own.first, both.count,
+                     to + both.first);
+        }
       }
-    }
+    });
     p.in.finish_backward(dgamma, dbeta, in_measured, x, dx.as<T>(), p.pixels(), p.threads);
     each_vector<R>(memory.empty() ? 0 : dx.size(), [&](Index i, auto n) {
       Vec<R> sum{};

@@ -12,7 +12,7 @@ inline void gate(Call& call) {
   const Array shift = call.optional("shift", x.real(), each);
   const Array y = call.output("y", x.dtype, x.shape, {&x});
   const Array sums = call.output("sums", x.real(), each);
-  if (x.size() == 0) return sums.write(std::vector<double>(sums ? sums.size() : 0));
+  if (x.size() == 0) return sums.write(Numbers(sums ? sums.size() : 0));
 
   const Tiling tiling({each[0], product(x.shape, 1, rank - 1), each[1], 1, each[1]});
   with_dtype(x.dtype, [&](auto t) {

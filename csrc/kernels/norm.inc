@@ -262,7 +262,7 @@ inline void norm_forward(Call& call) {
   const Array saved = call.output("statistics", real, layout.statistics);
 
   const Index count = product(layout.groups, 0, layout.groups.size());
-  const std::vector<double> gammas = gamma.read(channels, 1), betas = beta.read(channels);
+  const Numbers gammas = gamma.read(channels, 1), betas = beta.read(channels);
   Statistics s(mean.read(count), variance.read(count));
   accumulate(offset.read(count).data(), count, s.mean.data());
   const NormForward p{layout.shape, activation_of(call), call.number("epsilon"), !mean, x.data,
@@ -279,7 +279,7 @@ inline void norm_forward(Call& call) {
     const Array next = call.output(std::string("next_") + name, real, layout.groups);
     if (!next) continue;
     const double momentum = call.number("momentum");
-    std::vector<double> values =
+    Numbers values =
         call.input(std::string("moving_") + name, real, layout.groups).read(count);
     for (Index i = 0; i < count && x.size() > 0; ++i) {
       values[i] = values[i] * momentum + (*batch)[i] * (1 - momentum);
@@ -317,11 +317,11 @@ inline void norm_backward(Call& call) {
   const Array dresidual = call.output("dresidual", dy.dtype, dy.shape, {&dy});
   const Array dx = dresidual ? call.output("dx", dy.dtype, dy.shape, {&x, &y})
                              : call.output("dx", dy.dtype, dy.shape, {&dy, &x});
-  std::vector<double> dgamma(channels), dbeta(channels);
+  Numbers dgamma(channels), dbeta(channels);
   if (dy.size() > 0) {
     const Statistics s(saved, layout.shape.samples * layout.shape.groups);
-    const std::vector<double> gammas = gamma.read(channels, 1), betas = beta.read(channels);
-    const std::vector<double> first = mean_g.read(channels), second = mean_g_x_hat.read(channels);
+    const Numbers gammas = gamma.read(channels, 1), betas = beta.read(channels);
+    const Numbers first = mean_g.read(channels), second = mean_g_x_hat.read(channels);
     const NormBackward p{layout.shape, activation, measured, dy.data, x.data, residual.data, y.data,
                          gammas.data(), betas.data(), s.mean.data(), s.rstd.data(),
                          mean_g ? first.data() : nullptr, second.data(), dx.data, dresidual.data,

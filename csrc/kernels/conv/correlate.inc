@@ -178,6 +178,7 @@ class CorrelationTask {
       const Share block(method_.positions(), b, cuts_.blocks);
       const Index rows = block.end - block.begin;
       std::fill_n(rough_, rows, 0);
+      if (is_in_place(sink)) place_products(block, sink, tally);
       for (Index chunk = 0; chunk < cuts_.chunks.parts; ++chunk) {
         const Channels sources = cuts_.chunks[chunk];
         const Stack<const R> left = left_of(block, sources);
@@ -204,8 +205,22 @@ class CorrelationTask {
     return weights;
   }
 
+  // Where the positions are the sink's pixels in their order, the products go straight there. Their
+  // wait for that memory then overlaps with the arithmetic.
+  bool is_in_place(const Sink<R>& sink) const {
+    const bool is_whole = method_.problem.targets % kLanes<R> == 0 && !cuts_.streams;
+    return is_whole && method_.is_exact() && method_.positions() == sink.shape.pixels();
+  }
+
+  void place_products(Share block, const Sink<R>& sink, const Tally<R>& tally) {
+    products_.row_pitch = sink.shape.channels;
+    products_.data = sink.destination() + block.begin * products_.row_pitch + tally.channels.first;
+    is_placed_ = true;
+  }
+
   // Those of the band in which this panel lies.
   Stack<R> products_of(Index panel) const {
+    if (is_placed_) return {products_.data + panels_[panel].first / band_ * band_, 0, products_.row_pitch};
     const Index band = cuts_.streams ? panels_[panel].first / band_ : 0;
     return {products_.at(band * method_.points, 0), products_.point_pitch, products_.row_pitch};
   }
@@ -278,6 +293,7 @@ class CorrelationTask {
   const Index panel_size_;
   ThreadMemory& memory_ = ThreadMemory::get();
   R* packed_;
+  bool is_placed_ = false;
   RoughOutputs rough_[CorrelationCuts<R>::kFewPositions];  // No block has more positions.
 };
 

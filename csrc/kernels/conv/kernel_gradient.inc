@@ -118,8 +118,8 @@ void sum_kernel_gradient(const Method<R>& method, const Source<R>& source, const
     ThreadMemory::get().trim();
   });
 
-  constexpr Index kRun = 1024;
-  const int adders = threads_worth_waking(parts * kernel_size, threads);
+  constexpr Index kRun = 256;
+  const int adders = threads_worth_waking(4 * parts * kernel_size, threads);
   parallel_for(parts > 1 ? ceil_div(kernel_size, kRun) : 0, adders, Order::kForward, [&](Index run) {
     const Index first = run * kRun, count = std::min(kRun, kernel_size - first);
     double sums[kRun];
