@@ -1,6 +1,6 @@
 """Simulates how the kernels would gain from more cores than this machine has.
 
-    python benchmarks/cores.py [SUITE ...]
+    python -m benchmarks.cores [SUITE ...]
 
 A step runs on one thread, cut up as it would be for each count of cores, and each task is timed.
 The tasks of a loop are then dealt out to that many threads. What lies outside the loops counts as
@@ -19,10 +19,9 @@ from unittest import mock
 
 os.environ["KERAS_BACKEND"] = "torch"  # There each kernel is one call from Python.
 
+from benchmarks.suites import SUITES, in_keras
 from keras_fusednorm.backend import backend, library
 from keras_fusednorm.backend.torch import kernels
-from keras_fusednorm.cli.bench import in_keras
-from keras_fusednorm.cli.bench.suites import SUITES
 
 CORES = (8, 16, 64)
 WAKING = 5e-6  # Seconds that a loop is charged for starting and ending its threads.

@@ -18,8 +18,8 @@ import numpy as np
 from keras import layers
 
 import keras_fusednorm as kf
+from benchmarks.suites import networks
 from keras_fusednorm.cli import idx
-from keras_fusednorm.cli.bench import networks
 
 EPOCHS = 4
 Task = tuple[keras.Model, Any, np.ndarray]  # A compiled model, and its data.

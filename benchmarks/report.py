@@ -1,7 +1,7 @@
 """Turns results.json into the tables of docs/performance.md and the README's chart.
 
 keras-fusednorm bench --suite all --backend all --json benchmarks/results.json
-python benchmarks/report.py
+python -m benchmarks.report
 
 A mark in that page names its table. One such as `<!-- suites-avx512 -->` reads results-avx512.json.
 """
@@ -14,12 +14,13 @@ from typing import Any
 
 import matplotlib.pyplot as plt
 
-from keras_fusednorm.cli.bench.suites import NOT_RIVALS
+from benchmarks.suites import SUITES
 
 ROOT = Path(__file__).parent.parent
 BACKENDS = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 WHOLE_STEPS = ("everyday", "mobile", "more_mobile", "convnext", "subclassed")
-WHOLE_STEPS += ("encoders", "models", "tabular")
+WHOLE_STEPS += ("encoders", "models", "tokens", "volumes", "mixed", "tabular")
+RIVALS = {peer.name for suite in SUITES.values() for peer in suite.peers if peer.is_rival}
 CHARTED = ("MobileNetV2", "ResNet18", "U-Net", "BERT-like")
 GREY, RED, BLUE = "#a8adb4", "#d00000", "#35618f"
 CLEAR_LOSS = 0.9  # A ratio nearer to 1 is within the noise.
@@ -75,7 +76,7 @@ def steps_table(suites: Suites) -> str:
 def predict_table(suites: Suites) -> str:
     rows = [
         [label.replace(" predict", ""), *times(case, "onnxruntime")]
-        for (_, label), case in cases(suites, ["predict"]).items()
+        for (_, label), case in cases(suites, ["predict", "sentence"]).items()
     ]
     return markdown(["Model and input", *BACKENDS.values(), "ONNX Runtime"], rows)
 
@@ -96,7 +97,7 @@ def suites_table(suites: Suites) -> str:
 
 def losses_table(suites: Suites) -> str:
     def winners(results: dict[str, Any]) -> str:
-        ratios = {p: ratio(results, p) for p in results if p not in (*NOT_RIVALS, "fastest")}
+        ratios = {p: ratio(results, p) for p in results if p in RIVALS}
         return ", ".join(f"`{p}` {r:.2f}" for p, r in ratios.items() if r < CLEAR_LOSS)
 
     rows = [

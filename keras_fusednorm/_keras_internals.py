@@ -7,6 +7,7 @@ import collections
 import contextlib
 import functools
 import inspect
+import os
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -33,6 +34,9 @@ mask_of = private(
 set_mask = private(
     "keras.src.backend.common.masking", "set_keras_mask", "A mask in a chain of layers"
 )
+
+ConvLSTMCell = private("keras.src.layers.rnn.conv_lstm", "ConvLSTMCell", "Speed")
+draw_seed = private("keras.src.random.seed_generator", "draw_seed", "Speed")
 
 WHY_NO_CHAINS = next((h.reason for h in (_get_global, _AutocastScope, mask_of) if not h), None)
 
@@ -74,8 +78,12 @@ def stored_values(variables: Sequence[keras.Variable]) -> list[Any] | None:
     return [variable._value for variable in variables]
 
 
-def variables_of(model: keras.Model) -> tuple[list[keras.Variable], list[keras.Variable]]:
-    return model.trainable_variables, model.non_trainable_variables
+def is_stateless() -> bool:
+    return _get_global("stateless_scope") is not None
+
+
+def is_unseeded(seed: Any) -> bool:
+    return seed is None or getattr(seed, "_initial_seed", 0) is None
 
 
 def has_its_state(model: keras.Model) -> bool:
@@ -581,3 +589,50 @@ def attention_of(layer: keras.Layer) -> AttentionParts | None:
         return None
     returns_scores = bool(getattr(layer, "_return_attention_scores", False))
     return AttentionParts(scale, softmax, dropout, layer.dropout > 0, returns_scores)
+
+
+# ---- Training
+
+UPDATE = "_backend_update_step"  # An optimizer's method that changes all the variables.
+DECAY = "_apply_weight_decay"  # The one that it calls just before.
+# By its name in the kernel, the list that has a slot, for each optimizer.
+SLOTS = {
+    "sgd": {"first": "momentums"},
+    "adam": {"first": "_momentums", "second": "_velocities", "third": "_velocity_hats"},
+    "rmsprop": {"first": "_momentums", "second": "_velocities", "third": "_average_gradients"},
+}
+
+
+def index_in(optimizer: keras.Optimizer, variable: keras.Variable) -> int:
+    return int(optimizer._get_variable_index(variable))
+
+
+def decays(optimizer: keras.Optimizer, variable: keras.Variable) -> bool:
+    return optimizer.weight_decay is not None and bool(optimizer._use_weight_decay(variable))
+
+
+def compiled_loss(model: keras.Model) -> Any:
+    """What holds the losses that `compile` was given, or None."""
+    return getattr(model, "_compile_loss", None)
+
+
+def losses_in(compiled: Any) -> list[Any]:
+    """It has none until it is built."""
+    return [each.loss for each in getattr(compiled, "_flat_losses", None) or ()]
+
+
+_KERAS_FOLDER = os.path.dirname(keras.__file__) + os.sep
+
+
+@about_a_class
+def is_kerases(method: Any) -> bool:
+    """A wrapper may have taken over the name and the module of what it wraps, but not the file."""
+    code = getattr(getattr(method, "fget", method), "__code__", None)
+    return method is None or (code is not None and code.co_filename.startswith(_KERAS_FOLDER))
+
+
+def cached_logits(probabilities: Any) -> Any:
+    """On TensorFlow, the logits that Keras's cross-entropy takes in place of a softmax's result."""
+    op = getattr(probabilities, "op", None)
+    from_op = op.inputs[0] if op is not None and op.type == "Softmax" else None
+    return getattr(probabilities, "_keras_logits", from_op)

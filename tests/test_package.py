@@ -15,8 +15,8 @@ SOURCE = Path(kf.__file__).parent
 # A part imports only from those after it.
 PARTS = [
     "__main__", "cli", "weights", "rewrites", "explaining", "chains", "plans", "walking",
-    "cudnn", "testing", "gradient_normalization", "layers", "packing", "ops", "engines", "backend",
-    "_keras_internals", "_private", "errors", "files", "printing",
+    "training", "cudnn", "testing", "gradient_normalization", "layers", "packing", "ops",
+    "engines", "backend", "_keras_internals", "_private", "errors", "files", "printing",
 ]  # fmt: skip
 MODULES = [file for file in SOURCE.rglob("*.py") if file != SOURCE / "__init__.py"]
 PUBLIC = {
@@ -46,16 +46,14 @@ def test_imports_run_one_way():
     assert upward == []
 
 
-def test_a_framework_is_imported_only_by_its_back_end_a_format_or_a_peer():
+def test_a_framework_is_imported_only_by_its_back_end_or_a_format():
     found = {
         file.relative_to(SOURCE).as_posix()
         for file in MODULES
         for name in imports(ast.parse(file.read_text()).body)
         if name.split(".")[0] in ("tensorflow", "jax", "torch") or name.startswith("keras.src")
     }
-    allowed = (
-        r"backend/(tensorflow|jax|torch)|weights/readers/(bundle|object_graph)|cli/bench/.*torch"
-    )
+    allowed = r"backend/(tensorflow|jax|torch)|weights/readers/(bundle|object_graph)"
     assert [name for name in found if not re.match(allowed, name)] == []
 
 

@@ -12,11 +12,6 @@
 namespace fusednorm {
 namespace {
 
-int position(const std::vector<std::string>& names, std::string_view name) {
-  const auto found = std::find(names.begin(), names.end(), name);
-  return found == names.end() ? -1 : static_cast<int>(found - names.begin());
-}
-
 [[noreturn]] void refuse(std::string_view name, const std::string& rule) {
   throw InvalidArgument("`" + std::string(name) + "` " + rule + ".");
 }
@@ -82,13 +77,23 @@ void Array::write(const Numbers& values) const {
   else std::copy(values.begin(), values.end(), as<float>());
 }
 
+void Names::add(const std::string& name) {
+  indices_.emplace(name, all_.size());
+  all_.push_back(name);
+}
+
+int Names::find(std::string_view name) const {
+  const auto found = indices_.find(name);
+  return found == indices_.end() ? -1 : found->second;
+}
+
 Signature::Signature(std::string_view text) {
   const std::size_t line_end = text.find('\n');
   const std::vector<std::string> parts = split(text.substr(0, line_end), ';');
   require(parts.size() == 5, "The signature must have five parts.");
   kernel = find_kernel(parts[1], parts[0]).run;
-  inputs = split(parts[2], ',');
-  outputs = split(parts[3], ',');
+  for (const std::string& name : split(parts[2], ',')) inputs.add(name);
+  for (const std::string& name : split(parts[3], ',')) outputs.add(name);
   for (const std::string& setting : split(parts[4], ',')) {
     const std::size_t equals = setting.find('=');
     const char* end = setting.data() + setting.size();
@@ -96,7 +101,7 @@ Signature::Signature(std::string_view text) {
     require(equals != setting.npos &&
                 std::from_chars(setting.data() + equals + 1, end, bits, 16).ptr == end,
             "A setting must be a name and a number.");
-    settings.push_back(setting.substr(0, equals));
+    settings.add(setting.substr(0, equals));
     std::memcpy(&values.emplace_back(), &bits, sizeof bits);
   }
   if (line_end != text.npos) program = std::make_shared<Program>(*this, text.substr(line_end + 1));
@@ -119,18 +124,18 @@ const Signature& Signature::remembered(std::string_view text) {
 }
 
 Call::Call(const Signature& signature, Index inputs, Index outputs) : signature_(signature) {
-  require(Index(signature.inputs.size()) == inputs && Index(signature.outputs.size()) == outputs,
+  require(Index(signature.inputs.all().size()) == inputs && Index(signature.outputs.all().size()) == outputs,
           "The signature must name each input and each output.");
 }
 
 void Call::run() {
   const FlushingSubnormals flushing;
   signature_.kernel(*this);
-  require(written_ == signature_.outputs.size(), "The kernel does not have all those outputs.");
+  require(written_ == signature_.outputs.all().size(), "The kernel does not have all those outputs.");
 }
 
 Array Call::input(std::string_view name) {
-  const int index = position(signature_.inputs, name);
+  const int index = signature_.inputs.find(name);
   if (index < 0) refuse(name, "is needed");
   return input_at(index);
 }
@@ -140,20 +145,20 @@ Array Call::input(std::string_view name, DType dtype, const Shape& shape) {
 }
 
 Array Call::optional(std::string_view name, DType dtype, const Shape& shape) {
-  return position(signature_.inputs, name) < 0 ? Array{} : input(name, dtype, shape);
+  return signature_.inputs.find(name) < 0 ? Array{} : input(name, dtype, shape);
 }
 
 Array Call::optional(std::string_view name, DType dtype) {
-  return position(signature_.inputs, name) < 0 ? Array{} : input(name, dtype, input(name).shape);
+  return signature_.inputs.find(name) < 0 ? Array{} : input(name, dtype, input(name).shape);
 }
 
 bool Call::wants(std::string_view output) const {
-  return position(signature_.outputs, output) >= 0;
+  return signature_.outputs.find(output) >= 0;
 }
 
 Array Call::output(std::string_view name, DType dtype, const Shape& shape,
                    std::initializer_list<const Array*> reusable) {
-  const int index = position(signature_.outputs, name);
+  const int index = signature_.outputs.find(name);
   if (index < 0) return {};
   // TensorFlow aborts the process on a shape whose size overflows.
   if (product(shape, 0, shape.size()) >= Index{1} << 56) refuse(name, "would be too large");
@@ -165,8 +170,27 @@ Array Call::output(std::string_view name, DType dtype, const Shape& shape,
   return checked(output_at(index, dtype, shape, candidates), name, dtype, shape);
 }
 
+Array Call::variable(std::string_view name, DType dtype) {
+  const int index = signature_.inputs.find(name);
+  if (index < 0) return {};
+  if (!wants(name)) {
+    const Array own = variable_at(index);
+    return checked(own, name, dtype, own.shape);
+  }
+  const Array before = optional(name, dtype), after = output(name, dtype, before.shape);
+  if (after.data != before.data) std::memcpy(after.data, before.data, before.bytes());
+  return after;
+}
+
+Array Call::variable_at(int) { throw InvalidArgument("A variable needs an output of its name."); }
+
+Index Array::integer_at(Index i) const {
+  require(dtype == DType::kInt32 || dtype == DType::kInt64, "Expected a tensor of integers.");
+  return dtype == DType::kInt32 ? as<std::int32_t>()[i] : as<std::int64_t>()[i];
+}
+
 double Call::number(std::string_view name) const {
-  const int index = position(signature_.settings, name);
+  const int index = signature_.settings.find(name);
   if (index < 0) refuse(name, "is needed");
   return signature_.values[index];
 }

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <map>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -48,6 +49,18 @@ struct Array {
   // For small tensors of those two dtypes. An absent one reads as `otherwise`, and takes no write.
   Numbers read(Index count, double otherwise = 0) const;
   void write(const Numbers& values) const;
+  Index integer_at(Index i) const;  // Of an int32 or an int64 tensor.
+};
+
+class Names {
+ public:
+  void add(const std::string& name);
+  int find(std::string_view name) const;  // Its index, or -1.
+  const std::vector<std::string>& all() const { return all_; }
+
+ private:
+  std::vector<std::string> all_;
+  std::map<std::string, int, std::less<>> indices_;
 };
 
 // What is the same at every call, parsed from "kernel;isa;inputs;outputs;settings". The lists are
@@ -59,7 +72,7 @@ struct Signature {
   static const Signature& remembered(std::string_view text);
 
   void (*kernel)(class Call&) = nullptr;
-  std::vector<std::string> inputs, outputs, settings;
+  Names inputs, outputs, settings;
   std::vector<double> values;
   std::shared_ptr<const struct Program> program;
 };
@@ -74,10 +87,15 @@ class Call {
   Array input(std::string_view name, DType dtype, const Shape& shape);
   Array optional(std::string_view name, DType dtype, const Shape& shape);
   Array optional(std::string_view name, DType dtype);  // Of any shape.
+  bool has(std::string_view input) const { return signature_.inputs.find(input) >= 0; }
   bool wants(std::string_view output) const;
   // Absent unless it is wanted. It may take over the memory of a `reusable` input.
   Array output(std::string_view name, DType dtype, const Shape& shape,
                std::initializer_list<const Array*> reusable = {});
+
+  // An input that the kernel changes, or an absent array. Where the framework's tensors never
+  // change, it is the output of the same name, which may have the input's memory.
+  Array variable(std::string_view name, DType dtype);
 
   double number(std::string_view name) const;
   Index integer(std::string_view name, Index lowest, Index highest) const;
@@ -91,6 +109,7 @@ class Call {
   virtual Array input_at(int index) = 0;
   virtual Array output_at(int index, DType dtype, const Shape& shape,
                           const std::vector<int>& reusable) = 0;
+  virtual Array variable_at(int index);
   // A host that can keep an input from changing after the call does so (core/kept.h).
   virtual void hold_input(int) {}
 
@@ -115,6 +134,9 @@ constexpr char kNarrowestTarget[] = "baseline";
 
 // The instruction sets that this CPU can run, fastest first.
 const std::vector<std::string>& targets();
+
+// Whether this CPU has instructions for products in a half-precision dtype.
+bool multiplies_in(DType half);
 
 // Each kernel's file adds its copies as the library loads.
 void add_kernel(const char* target, Kernel kernel);

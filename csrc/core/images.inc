@@ -26,10 +26,9 @@ struct ImageShape {
   Index images, rows, columns, channels;
 
   Index pixels() const { return images * rows * columns; }
-  Shape whole() const { return {images, rows, columns, channels}; }
 };
 
-// `count` pixels of one row, `step` apart.
+// `count` pixels of one row, `step` apart. Each slice of a volume is an image, and -1 is one of padding.
 struct Run {
   Index image, row, column, step, count;
 
@@ -42,7 +41,7 @@ struct Run {
 
   // Which of its pixels lie inside the image.
   std::pair<Index, Index> inside(const ImageShape& shape) const {
-    if (row < 0 || row >= shape.rows || column >= shape.columns) return {0, 0};
+    if (image < 0 || row < 0 || row >= shape.rows || column >= shape.columns) return {0, 0};
     const Index begin = column >= 0 ? 0 : std::min(ceil_div(-column, step), count);
     const bool ends_inside = column + (count - 1) * step < shape.columns;
     return {begin, ends_inside ? count : ceil_div(shape.columns - column, step)};

@@ -48,7 +48,7 @@ Array reshaped(Array array, const std::vector<Index>& sizes) {
 }  // namespace
 
 // Each value must be made once, before it is read.
-Program::Program(const Signature& whole, std::string_view text) : inputs(numbers(whole.inputs)) {
+Program::Program(const Signature& whole, std::string_view text) : inputs(numbers(whole.inputs.all())) {
   for (const std::string& line : split(text, '\n')) lines.push_back(parsed(line));
   Index count = inputs.size();
   for (const Line& line : lines) count += line.results.size();
@@ -75,7 +75,7 @@ Program::Program(const Signature& whole, std::string_view text) : inputs(numbers
       values[result].input = values[sources[result]].input;
     }
   }
-  const std::vector<Index> outputs = numbers(whole.outputs);
+  const std::vector<Index> outputs = numbers(whole.outputs.all());
   for (std::size_t i = 0; i < outputs.size(); ++i) {
     require(source_of(outputs[i]) == outputs[i] && values[outputs[i]].input < 0, kMalformed);
     values[outputs[i]].output = i;
@@ -137,7 +137,7 @@ class ProgramRun {
   const Array& allocate(Index value, DType dtype, const Shape& shape) {
     Array& array = arrays_[value];
     const int output = program_.values[value].output;
-    if (output >= 0) return array = call_.output(call_.signature_.outputs[output], dtype, shape);
+    if (output >= 0) return array = call_.output(call_.signature_.outputs.all()[output], dtype, shape);
     array = {0, nullptr, dtype, shape};
     array.data = arena_.allocate(array.bytes());
     return array;

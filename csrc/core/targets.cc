@@ -61,6 +61,18 @@ const std::vector<std::string>& targets() {
   return *supported;
 }
 
+bool multiplies_in([[maybe_unused]] DType half) {
+#if defined(__x86_64__)
+  unsigned unused, first_edx = 0, second_eax = 0;
+  __get_cpuid_count(7, 0, &unused, &unused, &unused, &first_edx);
+  __get_cpuid_count(7, 1, &second_eax, &unused, &unused, &unused);
+  // The bits are AVX512_BF16 and AVX512_FP16. Each processor with AMX has them too.
+  return has_avx512() && (half == DType::kBFloat16 ? second_eax >> 5 & 1 : first_edx >> 23 & 1);
+#else
+  return true;  // Nothing has been measured on ARM, so there the framework keeps such products.
+#endif
+}
+
 void add_kernel(const char* target, Kernel kernel) { kernels()[{target, kernel.name}] = kernel; }
 
 std::vector<std::string> kernel_names() {

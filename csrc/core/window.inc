@@ -21,5 +21,24 @@ struct Window {
     if (outputs == 1) stride = std::min(stride, before + size + 1);
   }
 
+  // Along the slices of a tensor that has none.
+  Window() : size(1), taps(1), stride(1), dilation(1), before(0), outputs(1) {}
+
   Index reach() const { return (taps - 1) * dilation; }
 };
+
+// A tensor's shape with five axes, of which the second has its slices.
+inline Shape as_volumes(Shape shape) {
+  if (shape.size() == 4) shape.insert(shape.begin() + 1, 1);
+  return shape;
+}
+
+inline ImageShape as_images(const Shape& volumes) {
+  return {product(volumes, 0, 2), volumes[2], volumes[3], volumes[4]};
+}
+
+// The reverse of `as_volumes`, for a result that has this rank.
+inline Shape with_rank(Shape volumes, std::size_t rank) {
+  if (rank == 4) volumes.erase(volumes.begin() + 1);
+  return volumes;
+}

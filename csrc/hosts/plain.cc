@@ -23,6 +23,8 @@ class PlainCall : public Call {
  private:
   Array input_at(int index) override { return arrays_[index]; }
 
+  Array variable_at(int index) override { return arrays_[index]; }
+
   Array output_at(int index, DType, const Shape&, const std::vector<int>&) override {
     const Array& array = arrays_[inputs_ + index];
     prefer_huge_pages(array.data, array.bytes());
@@ -75,6 +77,10 @@ FUSEDNORM_EXPORT void fusednorm_use_openmp(GnuParallel gnu, LlvmFork llvm) { use
 // The instruction sets that this CPU can run, fastest first; null past the last.
 FUSEDNORM_EXPORT const char* fusednorm_target(std::size_t index) {
   return index < targets().size() ? targets()[index].c_str() : nullptr;
+}
+
+FUSEDNORM_EXPORT bool fusednorm_multiplies_in_half(bool is_bfloat) {
+  return multiplies_in(is_bfloat ? DType::kBFloat16 : DType::kFloat16);
 }
 
 // All sizes must be positive, and `groups` must divide `channels`.

@@ -1,4 +1,5 @@
 // Registers each kernel as a TensorFlow op, on the C API: `norm_forward` is `FusednormNormForward`.
+#include <cstring>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -60,11 +61,15 @@ class HeldTensor {
   const Tensor tensor_;
 };
 
+bool changes_variables(std::string_view kernel) { return kernel == "update"; }
+
 // One op of a graph. It lives as long as the traced function does.
 struct Node {
-  explicit Node(std::string_view text) : signature(text) {}
+  explicit Node(std::string_view text)
+      : signature(text), writes_variables(changes_variables(text.substr(0, text.find(';')))) {}
 
   const Signature signature;
+  const bool writes_variables;
   std::mutex mutex;
   std::map<int, std::unique_ptr<HeldTensor>> held;  // By the input's index.
 };
@@ -85,6 +90,18 @@ class TensorFlowCall : public Call {
   }
 
   Array input_at(int index) override { return view(input_tensor(index), index); }
+
+  Array variable_at(int index) override {
+    const auto copy = [](tf::Context*, tf::Tensor* source, tf::Tensor* target) {
+      const Tensor from(source, tf::DeleteTensor), to(target, tf::DeleteTensor);
+      std::memcpy(tf::TensorData(target), tf::TensorData(source), tf::TensorByteSize(source));
+    };
+    require(node_.writes_variables && tf::GetInputTensorFromVariable, "This op takes no variables.");
+    tf::Tensor* tensor = nullptr;
+    tf::GetInputTensorFromVariable(context_, index, false, false, false, copy, &tensor, status_);
+    status_.check();
+    return view(variables_.emplace_back(tensor, tf::DeleteTensor), index);
+  }
 
   // An eager op is never freed, so there Python holds the weights instead.
   void hold_input(int index) override {
@@ -129,6 +146,7 @@ class TensorFlowCall : public Call {
   }
 
   Node& node_;
+  std::vector<Tensor> variables_;  // They keep their memory if another thread assigns meanwhile.
   tf::Context* context_;
   const Status status_;
 };
@@ -163,11 +181,12 @@ void register_op(const std::string& kernel) {
     if (kernel[i] != '_') name += starts_word ? kernel[i] - 'a' + 'A' : kernel[i];
   }
   tf::OpBuilder* op = tf::NewOpDefinitionBuilder(name.c_str());
-  for (const char* spec : {"Tin: list(type)", "Tout: list(type)", "signature: string"}) {
+  for (const char* spec : {"Tin: list(type)", "Tout: list(type) >= 0", "signature: string"}) {
     tf::OpDefinitionBuilderAddAttr(op, spec);
   }
   tf::OpDefinitionBuilderAddInput(op, "inputs: Tin");
   tf::OpDefinitionBuilderAddOutput(op, "outputs: Tout");
+  tf::OpDefinitionBuilderSetIsStateful(op, changes_variables(kernel));
   // The C API cannot read an attribute while it infers shapes, so Python sets them.
   tf::OpDefinitionBuilderSetShapeInferenceFunction(op, tf::ShapeInferenceContextSetUnknownShape);
   const Status status;
@@ -192,6 +211,8 @@ FUSEDNORM_EXPORT const char* fusednorm_register_with_tensorflow() {
 #define FUSEDNORM_RESOLVE(result, name, ...) \
   tf::name = reinterpret_cast<decltype(tf::name)>(find_symbol("TF_" #name));
       FUSEDNORM_TF_FUNCTIONS(FUSEDNORM_RESOLVE)
+      tf::GetInputTensorFromVariable = reinterpret_cast<decltype(tf::GetInputTensorFromVariable)>(
+          find_in_tensorflow("TF_GetInputTensorFromVariable"));
       for (const std::string& name : kernel_names()) register_op(name);
       return "";
     } catch (const std::exception& error) {
@@ -200,5 +221,7 @@ FUSEDNORM_EXPORT const char* fusednorm_register_with_tensorflow() {
   }();
   return problem.c_str();
 }
+
+FUSEDNORM_EXPORT bool fusednorm_reaches_tensorflow_variables() { return tf::GetInputTensorFromVariable; }
 
 }  // namespace fusednorm

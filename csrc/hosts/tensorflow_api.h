@@ -31,6 +31,7 @@ enum Code : int { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
   X(DataType, TensorType, const Tensor*)                                                          \
   X(int, NumDims, const Tensor*)                                                                  \
   X(std::int64_t, Dim, const Tensor*, int)                                                        \
+  X(std::size_t, TensorByteSize, const Tensor*)                                                   \
   X(void*, TensorData, const Tensor*)                                                             \
   X(OpBuilder*, NewOpDefinitionBuilder, const char*)                                              \
   X(void, OpDefinitionBuilderAddAttr, OpBuilder*, const char*)                                    \
@@ -38,6 +39,7 @@ enum Code : int { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
   X(void, OpDefinitionBuilderAddOutput, OpBuilder*, const char*)                                  \
   X(void, OpDefinitionBuilderSetShapeInferenceFunction, OpBuilder*,                               \
     void (*)(ShapeContext*, Status*))                                                             \
+  X(void, OpDefinitionBuilderSetIsStateful, OpBuilder*, bool)                                     \
   X(void, RegisterOpDefinition, OpBuilder*, Status*)                                              \
   X(void, ShapeInferenceContextSetUnknownShape, ShapeContext*, Status*)                           \
   X(KernelBuilder*, NewKernelBuilder, const char*, const char*, void* (*)(Construction*),         \
@@ -58,5 +60,11 @@ enum Code : int { kOk = 0, kInvalidArgument = 3, kResourceExhausted = 8 };
 #define FUSEDNORM_DECLARE(result, name, ...) inline result (*name)(__VA_ARGS__);
 FUSEDNORM_TF_FUNCTIONS(FUSEDNORM_DECLARE)
 #undef FUSEDNORM_DECLARE
+
+// This one is marked experimental, so it may be null. If others refer to the variable's memory, it
+// first gives the variable new memory, which `copy` fills. `copy` owns both of its tensors.
+inline void (*GetInputTensorFromVariable)(Context*, int input, bool lock_held, bool is_variant,
+                                          bool is_sparse, void (*copy)(Context*, Tensor*, Tensor*),
+                                          Tensor** result, Status*);
 
 }  // namespace fusednorm::tf

@@ -18,27 +18,31 @@ class Conv {
       : x(call.input("x")),
         kernel(checked_kernel(call, x)),
         is_transposed(call.flag("transposed")),
-        images_(is_dense() ? Shape{product(x.shape, 0, x.shape.size() - 1), 1, 1, x.shape.back()}
-                           : x.shape),
-        taps_(is_dense() ? Shape{1, 1, kernel.shape[0], kernel.shape[1]} : kernel.shape),
+        volumes_(is_dense() ? Shape{product(x.shape, 0, x.shape.size() - 1), 1, 1, 1, x.shape.back()}
+                            : as_volumes(x.shape)),
+        taps_(with_five_axes(kernel.shape)),
         groups_(call.integer("groups", 1, 1 << 24)),
-        down_(window(call, "row", images_[1], taps_[0])),
-        across_(window(call, "column", images_[2], taps_[1])),
+        deep_(kernel.shape.size() == 5 ? window(call, "slice", volumes_[1], taps_[0]) : Window()),
+        down_(window(call, "row", volumes_[2], taps_[1])),
+        across_(window(call, "column", volumes_[3], taps_[2])),
         allows_winograd_(call.flag("winograd")),
-        threads_(call.threads()) {
-    wide_ = {images_[0], down_.size, across_.size, taps_[2] * groups_};
-    narrow_ = {images_[0], down_.outputs, across_.outputs, taps_[3]};
-    require(narrow_.channels % groups_ == 0 && input().whole() == images_,
+        threads_(call.threads()),
+        samples_(volumes_[0]) {
+    const Shape wide{samples_, deep_.size, down_.size, across_.size, taps_[3] * groups_};
+    const Shape narrow{samples_, deep_.outputs, down_.outputs, across_.outputs, taps_[4]};
+    require(taps_[4] % groups_ == 0 && (is_transposed ? narrow : wide) == volumes_,
             "The channels of `x` and of `kernel` do not fit each other, or `groups`.");
-    output_shape = is_dense() ? x.shape : output().whole();
+    wide_ = as_images(wide), narrow_ = as_images(narrow);
+    output_shape = is_dense() ? x.shape : with_rank(is_transposed ? wide : narrow, x.shape.size());
     output_shape.back() = output().channels;
     // Where each pixel stands by itself, all of them are one long row.
     const auto is_pointwise = [](const Window& w) { return Axis::forward(w).is_pointwise(w.size); };
-    is_one_row_ = is_pointwise(down_) && is_pointwise(across_) && wide_.pixels() > 0;
+    is_one_row_ = is_pointwise(deep_) && is_pointwise(down_) && is_pointwise(across_) && x.size() > 0;
     require(!is_dense() || is_one_row_ || x.size() == 0, "A dense layer has no window.");
     if (is_one_row_) {
       across_.size = across_.outputs = wide_.columns = narrow_.columns = wide_.pixels();
-      down_.size = down_.outputs = wide_.rows = narrow_.rows = wide_.images = narrow_.images = 1;
+      deep_ = down_ = Window();
+      samples_ = wide_.rows = narrow_.rows = wide_.images = narrow_.images = 1;
     }
   }
 
@@ -57,9 +61,10 @@ class Conv {
       if (!is_one_row_ || groups_ > 1 || wide_.pixels() > kFewRows) return run_one(narrowing());
       return multiply_few_rows(source, kernel.as<const R>(), sink, threads_);
     }
-    for (Index row = 0; row < std::min(down_.stride, down_.size); ++row) {
-      for (Index column = 0; column < std::min(across_.stride, across_.size); ++column) {
-        run_one(widening(row, column));
+    const auto phases = [](const Window& window) { return std::min(window.stride, window.size); };
+    for (Index slice = 0; slice < phases(deep_); ++slice) {
+      for (Index row = 0; row < phases(down_); ++row) {
+        for (Index column = 0; column < phases(across_); ++column) run_one(widening(slice, row, column));
       }
     }
   }
@@ -79,11 +84,16 @@ class Conv {
   static Array checked_kernel(Call& call, const Array& x) {
     const Array kernel = call.input("kernel");
     const Index rank = kernel.shape.size();
-    require((rank == 2 && !x.shape.empty()) || (rank == 4 && x.shape.size() == 4),
-            "`x` and `kernel` must have rank 4, or `kernel` rank 2.");
+    require((rank == 2 && !x.shape.empty()) || ((rank == 4 || rank == 5) && Index(x.shape.size()) == rank),
+            "`x` and `kernel` must both have rank 4 or 5, or `kernel` rank 2.");
     require(kernel.size() > 0, "`kernel` must not be empty.");
     require(x.dtype == x.real(), "`x` must be float32 or float64.");
     return call.input("kernel", x.dtype, kernel.shape);
+  }
+
+  static Shape with_five_axes(Shape kernel) {
+    kernel.insert(kernel.begin(), 5 - kernel.size(), 1);
+    return kernel;
   }
 
   bool is_dense() const { return kernel.shape.size() == 2; }
@@ -92,7 +102,7 @@ class Conv {
   // a causal convolution must not, since a decoder counts on the very same bits without that pixel.
   template <class R>
   bool is_masked() const {
-    const Index taps = taps_[0] * taps_[1], size = taps_[2] * taps_[3];
+    const Index taps = product(taps_, 0, 3), size = product(taps_, 3, 5);
     for (Index tap = 0; tap < taps; ++tap) {
       if (are_zeros(kernel.as<R>() + tap * size, size)) return true;
     }
@@ -130,26 +140,29 @@ class Conv {
   }
 
   Correlation narrowing() const {
-    const Index sources = taps_[2], filters = taps_[3], targets = filters / groups_;
-    const Index column_pitch = sources * filters;
-    return {wide_.images, Axis::forward(down_), Axis::forward(across_), groups_, sources, targets,
-            taps_[1] * column_pitch, column_pitch, targets, filters, 1};
+    const Index sources = taps_[3], filters = taps_[4], targets = filters / groups_;
+    return {samples_, Axis::forward(deep_), Axis::forward(down_), Axis::forward(across_), deep_.size,
+            deep_.outputs, groups_, sources, targets, product(taps_, 1, 5), product(taps_, 2, 5),
+            sources * filters, targets, filters, 1};
   }
 
-  Correlation widening(Index row_phase, Index column_phase) const {
+  Correlation widening(Index slice_phase, Index row_phase, Index column_phase) const {
     Correlation c = narrowing();
+    c.deep = Axis::backward(deep_, slice_phase);
     c.down = Axis::backward(down_, row_phase);
     c.across = Axis::backward(across_, column_phase);
+    std::swap(c.source_slices, c.target_slices);
     std::swap(c.sources, c.targets);
     std::swap(c.source_pitch, c.target_pitch);
     return c;
   }
 
-  const Shape images_, taps_;  // The shapes of x and of the kernel, with four axes.
+  const Shape volumes_, taps_;  // The shapes of x and of the kernel, with five axes.
   const Index groups_;
-  Window down_, across_;
+  Window deep_, down_, across_;
   const bool allows_winograd_;
   const int threads_;
+  Index samples_;
   ImageShape wide_, narrow_;
   bool is_one_row_;
 };

@@ -6,8 +6,10 @@ constexpr Index kPoolPixels = 16, kPoolChannels = 64;
 
 struct Pool {
   const Array x;
+  const Shape volumes;
   const ImageShape input;
-  const Window down, across;
+  const Window deep, down, across;
+  const Shape output_volumes;
   const ImageShape output;
   const Stage in;
   const bool is_max, skips_border;
@@ -17,10 +19,14 @@ struct Pool {
 
   explicit Pool(Call& call)
       : x(checked_input(call)),
-        input{x.shape[0], x.shape[1], x.shape[2], x.shape[3]},
+        volumes(as_volumes(x.shape)),
+        input(as_images(volumes)),
+        deep(x.shape.size() == 5 ? Window(call, "slice", volumes[1], call.integer("slice_taps", 1, 1 << 11))
+                                 : Window()),
         down(call, "row", input.rows, call.integer("row_taps", 1, 1 << 11)),
         across(call, "column", input.columns, call.integer("column_taps", 1, 1 << 11)),
-        output{input.images, down.outputs, across.outputs, input.channels},
+        output_volumes{volumes[0], deep.outputs, down.outputs, across.outputs, input.channels},
+        output(as_images(output_volumes)),
         in(call, "in_", x.dtype, input.channels),
         is_max(call.flag("max")),
         skips_border(call.flag("same")),
@@ -29,26 +35,31 @@ struct Pool {
 
   // The pixels that one tap reads for a run of the output.
   Run read_by(const Run& run, Index tap) const {
-    return {run.image, run.row * down.stride - down.before + tap / across.taps,
+    const Index line = tap / across.taps;
+    const Index slice = run.image % deep.outputs * deep.stride - deep.before + line / down.taps;
+    const Index image = slice < 0 || slice >= deep.size ? -1 : run.image / deep.outputs * deep.size + slice;
+    return {image, run.row * down.stride - down.before + line % down.taps,
             run.column * across.stride - across.before + tap % across.taps, across.stride,
             run.count};
   }
 
-  Index taps() const { return down.taps * across.taps; }
+  Index taps() const { return deep.taps * down.taps * across.taps; }
+  Shape output_shape() const { return with_rank(output_volumes, x.shape.size()); }
 
-  Index values_in_window(Index row, Index column) const {
+  Index values_in_window(Index image, Index row, Index column) const {
     const auto inside = [](const Window& window, Index position) {
       const Index first = position * window.stride - window.before;
       return std::min(first + window.taps, window.size) - std::max<Index>(first, 0);
     };
-    return skips_border ? inside(down, row) * inside(across, column) : taps();
+    if (!skips_border) return taps();
+    return inside(deep, image % deep.outputs) * inside(down, row) * inside(across, column);
   }
 
  private:
   static Array checked_input(Call& call) {
     const Array x = call.input("x");
-    require(x.shape.size() == 4 && x.shape[3] > 0 && x.dtype == x.real(),
-            "`x` must be float32 or float64, of rank 4, and have a channel.");
+    require((x.shape.size() == 4 || x.shape.size() == 5) && x.shape.back() > 0 && x.dtype == x.real(),
+            "`x` must be float32 or float64, of rank 4 or 5, and have a channel.");
     return x;
   }
 };
@@ -88,7 +99,7 @@ struct Windows {
 
   void divide(const Pool& p, const Run& run, Channels channels) {
     for (Index i = 0; i < run.count; ++i) {
-      const R count = p.values_in_window(run.row, run.column + i);
+      const R count = p.values_in_window(run.image, run.row, run.column + i);
       each(i, i + 1, channels, [&](Index, Index j) FUSEDNORM_INLINE {
         store(results[i] + j, load(results[i] + j) / count);
       });
@@ -127,7 +138,7 @@ void each_tile(Sink<R>& sink, Index height, Index width, int threads, const Visi
 inline void pool_forward(Call& call) {
   const Pool p(call);
   require(call.wants("y"), "`y` is needed.");
-  const Array y = call.output("y", p.x.dtype, p.output.whole());
+  const Array y = call.output("y", p.x.dtype, p.output_shape());
   with_real(p.x.dtype, [&](auto r) {
     using R = decltype(r);
     const Source<R> source(p.x.as<R>(), p.input, &p.in);
@@ -153,17 +164,27 @@ struct PoolGradient {
         store(sums[row][i] + j, Vec<R>{});
       });
     }
+    const auto [front, back] = overlapping(p.deep, tile.image % p.deep.size, 1);
+    for (Index slice = front; slice < back; ++slice) {
+      add_slice(p, x, dy, tile, height, channels, tile.image / p.deep.size * p.deep.outputs + slice);
+    }
+  }
+
+  // The windows of one of the output's images.
+  void add_slice(const Pool& p, const Source<R>& x, const Source<R>& dy, const Run& tile, Index height,
+                 Channels channels, Index image) {
     const auto [top, bottom] = overlapping(p.down, tile.row, height);
     const auto [left, right] = overlapping(p.across, tile.column, tile.count);
     Windows<R> windows;
     for (Index row = top; row < bottom; ++row) {
       for (Index column = left; column < right; column += kPoolPixels) {
-        const Run run{tile.image, row, column, 1, std::min(kPoolPixels, right - column)};
+        const Run run{image, row, column, 1, std::min(kPoolPixels, right - column)};
         if (p.is_max) windows.pool(p, x, run, channels);
         dy.read(run, channels, windows.results[0], kPoolChannels);
         if (!p.is_max) windows.divide(p, run, channels);
         for (Index tap = 0; tap < p.taps(); ++tap) {
           Run read = p.read_by(run, tap);
+          if (read.image != tile.image) continue;
           read.row -= tile.row, read.column -= tile.column;
           const auto [begin, end] = read.inside({1, height, tile.count, 0});
           const bool is_max = p.is_max;
@@ -188,7 +209,7 @@ struct PoolGradient {
 
 inline void pool_backward(Call& call) {
   const Pool p(call);
-  const Array dy = call.input("dy", p.x.dtype, p.output.whole());
+  const Array dy = call.input("dy", p.x.dtype, p.output_shape());
   const bool measured = call.flag("in_measured");
   require(call.wants("dx") && (p.in.normalizes || !measured), "`dx` is needed.");
   const Array dx = call.output("dx", p.x.dtype, p.x.shape);

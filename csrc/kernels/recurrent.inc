@@ -3,6 +3,9 @@
 // The products with the inputs, and the weights' gradients, are left to the convolution's kernels.
 // The product with the state goes step by step, in blocks of some sequences by one panel of units.
 
+#include "kernels/recurrent/lstm_cell.inc"
+#include "kernels/recurrent/gates.inc"
+
 struct Recurrence {
   enum Mode { kLstm, kGru, kTanh, kRelu } mode;
   bool reverse;
@@ -166,12 +169,12 @@ struct RecurrentForward {
       record(p.h_before, h);
       record(p.c_before, c);
       if (live && r.mode == Recurrence::kLstm) {
-        const Vec<R> i = sigmoid(from_input(0) + from_state(0));
-        const Vec<R> f = sigmoid(from_input(1) + from_state(1));
-        const Vec<R> g = tanh(from_input(2) + from_state(2));
-        const Vec<R> o = sigmoid(from_input(3) + from_state(3));
-        c = keep(1, f) * c + keep(0, i) * keep(2, g);
-        h = keep(3, o) * tanh(c);
+        const auto cell = LstmCell<Vec<R>>::of([&](Index gate) FUSEDNORM_INLINE {
+          return from_input(gate) + from_state(gate);
+        });
+        cell.save(keep);
+        c = cell.next_c(c);
+        h = cell.next_h(c);
       } else if (live && r.mode == Recurrence::kGru) {
         const auto biased = [&](Index gate) FUSEDNORM_INLINE {
           return from_state(gate) + load(p.bias + (3 + gate) * units + j, n);
@@ -248,14 +251,8 @@ struct RecurrentBackward {
       if (!live) {
         for (Index which = 0; which < r.gates(); ++which) put(which, Vec<R>{});
       } else if (r.mode == Recurrence::kLstm) {
-        const Vec<R> i = gate(0), f = gate(1), g = gate(2), o = gate(3);
-        const Vec<R> before = saved(p.c_before, units), squashed = tanh(f * before + i * g);
-        const Vec<R> dc = load(dc_row + j) + dh * o * (1 - squashed * squashed);
-        put(0, dc * g * i * (1 - i));
-        put(1, dc * before * f * (1 - f));
-        put(2, dc * i * (1 - g * g));
-        put(3, dh * squashed * o * (1 - o));
-        store(dc_row + j, dc * f);
+        const LstmCell<Vec<R>> cell{gate(0), gate(1), gate(2), gate(3)};
+        store(dc_row + j, cell.go_back(saved(p.c_before, units), dh, load(dc_row + j), put));
         dh = Vec<R>{};
       } else if (r.mode == Recurrence::kGru) {
         const Index update = r.cudnn_layout, reset = 1 - update;
@@ -337,4 +334,6 @@ inline void recurrent_backward(Call& call) {
 constexpr Kernel kKernels[] = {
     {"recurrent_forward", recurrent_forward},
     {"recurrent_backward", recurrent_backward},
+    {"lstm_gates_forward", lstm_gates_forward},
+    {"lstm_gates_backward", lstm_gates_backward},
 };

@@ -24,29 +24,6 @@ struct RowNorm {
   }
 };
 
-// The sums over a row of the two Terms that step(position, lane count) returns.
-template <class R, class Step>
-FUSEDNORM_INLINE inline std::pair<R, R> sum_row(Index width, const Step& step) {
-  const auto run = [&](Index start, Index count) FUSEDNORM_INLINE {
-    Vec<R> first{}, second{};
-    each_vector<R>(count, [&](Index j, auto n) FUSEDNORM_INLINE {
-      const Terms<R> terms = step(start + j, n);
-      first += keep_first(terms.first, n);
-      second += keep_first(terms.second, n);
-    });
-    return std::pair<R, R>{sum_lanes<R>(&first), sum_lanes<R>(&second)};
-  };
-  constexpr Index kRun = kTermsPerSum * kLanes<R>;
-  if (width <= kRun) return run(0, width);
-  double first = 0, second = 0;
-  for (Index start = 0; start < width; start += kRun) {
-    const auto [a, b] = run(start, std::min(kRun, width - start));
-    first += a;
-    second += b;
-  }
-  return {static_cast<R>(first), static_cast<R>(second)};
-}
-
 // Dropout on `pre_add`, if `kept` is there.
 template <class R>
 struct Dropout {

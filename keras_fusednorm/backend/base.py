@@ -1,6 +1,7 @@
 """The primitives that the rest of the package is written over."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -8,6 +9,7 @@ from types import FrameType
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import keras
+import numpy as np
 
 from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm.backend.notes import Notes, OnShown
@@ -101,6 +103,12 @@ class Backend:
     leaky_relu_is_open_at_zero = False  # Whether its slope is 1 there.
     shows_ops_afterwards = False  # Whether a tensor tells which op has made it.
     keeps_every_input = False  # Whether all of an op's inputs are kept for its backward pass.
+    boolean: Any = "bool"  # The framework's dtype.
+    generator = ""  # That of its random numbers, if a kernel has it too.
+    writes_variables = False  # Whether a kernel can change a variable's own memory.
+    has_row_gradients = False  # Whether a lookup's gradient comes as rows by itself.
+    refuses_unknown_labels = True  # Whether its cross-entropy does. If not, they have no loss.
+    label_of_no_class = math.nan  # One that has no loss in any case.
 
     def site(self, x: Tensor | None = None) -> Site:
         return Site(plain=True)
@@ -112,6 +120,16 @@ class Backend:
     def max_pool_of_nan(self, size: Sequence[int], strides: Sequence[int], dtype: str) -> float:
         """What max pooling gives for a window of NaN. If that is a number, it skips every NaN."""
         return math.nan
+
+    @functools.cache  # noqa: B019
+    def tried_max_pool_of_nan(
+        self, size: tuple[int, ...], strides: tuple[int, ...], dtype: str
+    ) -> float:
+        """A tiny tensor may get a kernel of its own, so this one is of a usual size."""
+        images = np.full((2, *(4 ** (4 - len(size)) * n for n in size), 32), np.nan, dtype)
+        with self.eagerly():
+            pooled = keras.ops.max_pool(images, size, strides, data_format="channels_last")
+            return float(np.asarray(pooled).flat[0])
 
     def unrolls_loops(self) -> bool:
         """Whether a trace is being made that fixes each loop's length, yet takes any input."""
@@ -219,6 +237,51 @@ class Backend:
     def kept(self, shape: Sequence[Any], dtype: str, rate: float, seed: Any) -> Tensor:
         """Booleans for the values that `keras.random.dropout` would keep. The seed moves alike."""
         return keras.random.dropout(keras.ops.ones(shape, dtype), rate, seed=seed) != 0
+
+    def generator_state(self, seed: Tensor) -> Tensor:
+        """As csrc/kernels/dropout.inc takes it, from a seed that Keras has drawn."""
+        return seed
+
+    def random_settings(self) -> Hashable:
+        """Those of the process that change which numbers a seed gives."""
+        return None
+
+    def dropout_multiplies(self, seed: Any) -> bool:
+        """Whether it multiplies a dropped value by zero, rather than replacing it."""
+        return False
+
+    def can_update(self, variables: Sequence[keras.Variable]) -> bool:
+        """Whether these are ordinary variables on one CPU, as the optimizer's kernel needs."""
+        return True
+
+    def update_variables(
+        self,
+        state: Mapping[str, keras.Variable],
+        given: Tensors,
+        settings: Mapping[str, float],
+        by_stock: Callable[[], None],
+    ) -> None:
+        """Runs the optimizer's kernel on the variables' own memory."""
+        raise NotImplementedError(self.why_no_kernels())
+
+    def look_up(self, table: keras.Variable, ids: Tensor, notes: dict[int, Any]) -> Tensor:
+        """The table's rows. `as_rows` then finds their gradients, with the help of `notes`."""
+        raise NotImplementedError
+
+    def as_rows(self, gradient: Any, notes: Mapping[int, Any]) -> tuple[Tensor, Tensor] | None:
+        """The indices and the rows of a gradient that need not be made dense."""
+        return None
+
+    def densified(self, gradient: Any) -> Any:
+        """As the stock optimizer takes it."""
+        return gradient
+
+    def forget_rows(self, notes: Mapping[int, Any]) -> None:
+        """The step has ended, and whoever looks at a gradient now expects a dense one."""
+
+    def changes_of(self, x: Tensor) -> int:
+        """It grows when the tensor is changed in place."""
+        return 0
 
     def is_contiguous(self, x: Tensor) -> bool:
         """PyTorch's dropout chooses its values in the order of memory."""

@@ -47,6 +47,7 @@ def _load() -> Library | str:
     functions.fusednorm_backward_workspace.argtypes = [ctypes.c_int64] * 7
     functions.fusednorm_hold.argtypes = functions.fusednorm_release.argtypes = [ctypes.c_void_p]
     functions.fusednorm_kept_bytes.restype = ctypes.c_int64
+    functions.fusednorm_reaches_tensorflow_variables.restype = ctypes.c_bool
     names = itertools.takewhile(bool, map(functions.fusednorm_target, itertools.count()))
     return Library(path, functions, tuple(name.decode() for name in names))
 
@@ -70,6 +71,14 @@ def instruction_set() -> str:
             f"{', '.join(supported)}. Received: {chosen!r}. Unset it to get the fastest."
         )
     return chosen
+
+
+@functools.cache
+def multiplies_in(half: str) -> bool:
+    """Whether this processor has instructions for products in "float16" or "bfloat16"."""
+    function = get().functions.fusednorm_multiplies_in_half
+    function.argtypes, function.restype = [ctypes.c_bool], ctypes.c_bool
+    return bool(function(half == "bfloat16"))
 
 
 def signature(

@@ -37,16 +37,13 @@ def install(model: keras.Layer, owners: dict[object, marks.Choices | None]) -> N
         if rule and layer.built:
             rule.why_stock(layer)  # A check that has to compute is best made outside any trace.
         if rule and rule.method != "call" and hasattr(layer, rule.method):
-            marks.put(layer, rule.method, _hook)
+            _put(layer, rule.method)
         is_light = _is_stock_leaf(layer) and layer.built and not layer.weights
         if rule or layer is model or not is_light or backend.shows_ops_afterwards:
-            marks.put(layer, "call", _hook)
+            _put(layer, "call")
         if isinstance(layer, keras.Function) and hasattr(layer, internals.RUN_GRAPH):
             mark.graph = mark.graph or in_graphs.Graph(layer)
-            marks.put(layer, internals.RUN_GRAPH, _hook)
-    if isinstance(model, keras.Model) and any(owners.values()):
-        for name, make in backend.model_methods().items():
-            marks.put(model, name, lambda model, _, make=make: make(model))  # type: ignore[misc]
+            _put(layer, internals.RUN_GRAPH)
 
 
 def uninstall(model: keras.Layer, token: object) -> None:
@@ -72,6 +69,10 @@ def _parts(model: keras.Layer) -> Iterator[keras.Layer]:
 
 def _is_stock_leaf(layer: keras.Layer) -> bool:
     return not internals.sublayers(layer) and type(layer).__module__.startswith("keras.")
+
+
+def _put(layer: keras.Layer, name: str) -> None:
+    marks.put(layer, name, functools.partial(_hook, name=name))
 
 
 def _hook(layer: keras.Layer, name: str) -> Callable[..., Any]:

@@ -91,7 +91,7 @@ class Scope:
         # TensorFlow shows its own ops only afterwards, in its graph.
         if (note := self.notes.read(x)) is None and depth and (made := self.notes.made_by(x)):
             function, operands = made
-            arguments = tuple(operands), {}
+            arguments: Any = tuple(operands), {}
             self._run(self._mark, rules.of(function), function, arguments, None, x, depth - 1)
             return self.notes.read(x)
         return note
@@ -134,7 +134,7 @@ class Scope:
         execute(plan.actions, tensors)
         for index, slot in outcome.replacements.items():
             self.notes.attach(given[index], _Note(Chain(slot), None, {slot: tensors[slot]}), ())
-        y = tensors[plan.result] if result is None else result
+        y = tensors[plan.result] if plan.result and result is None else result
         if any(outcome.is_read_through) and not self.notes.drops_unread:
             y = self._with_detour(operation, y, given, outcome.is_read_through)
         if (chain := outcome.chain) and (chain.moments or self.notes.is_unread(y)):
@@ -202,14 +202,13 @@ def _plan(
     call = Call(planner, operation, inputs, options, circumstances)
     is_shown = isinstance(operation, Shown)
     result: Slot | None
+    noted: Chain | None
     try:
         chain = rule.attempt(call)
-        if has_result:
-            result, noted = (
-                (None, chain)
-                if chain.on_kernels
-                else _handed_out(chain, chain.source.like(chain.shape))
-            )
+        if has_result and chain.on_kernels:
+            result, noted = None, chain
+        elif has_result:
+            result, noted = _handed_out(chain, chain.source.like(chain.shape))
         elif is_shown and not chain.on_kernels:
             raise Declined
         else:
@@ -230,7 +229,7 @@ def _plan(
         for index, (value, before, own) in enumerate(zip(values, chains, own_slots))
         if circumstances.may_wait and value.chain is not before and value.chain.source is not own
     }
-    kept = [result, *replacements.values(), *(noted.slots if noted else ())]
+    kept = filter(None, [result, *replacements.values(), *(noted.slots if noted else ())])
     outcome = _Outcome(noted, is_read_through, replacements)
     layers = [] if is_shown else [operation]
     return Plan(planner.closed(kept), [each.source for each in chains], result, layers, outcome)
@@ -251,9 +250,9 @@ def _hand_out(call: Call, chain: Chain, is_open: bool) -> tuple[Slot, Chain | No
     if isinstance(first, NormStep) and chain.on_kernels == len(chain.steps):
         if first.engine.name != "native":  # XLA finds such chains by itself.
             return chain.finish(planner), None
-        steps = (first.repeatable(planner, chain.source), *chain.steps[1:])
-        result, _ = steps[0].plan(planner, chain.source, steps[1:], is_lazy=True)
-        return _handed_out(Chain(chain.source, steps), result)
+        norm, following = first.repeatable(planner, chain.source), chain.steps[1:]
+        result, _ = norm.plan(planner, chain.source, following, is_lazy=True)
+        return _handed_out(Chain(chain.source, (norm, *following)), result)
     result = chain.finish(planner)
     return _handed_out(chain, result) if first and circumstances.may_wait else (result, None)
 

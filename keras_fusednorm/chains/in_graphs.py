@@ -86,6 +86,7 @@ class Graph:
             tensors.update(zip(plan.inputs, results))
             del results
             execute(plan.actions, tensors)
+            assert plan.result is not None
             results = tensors.pop(plan.result)
         return results
 

@@ -7,7 +7,6 @@ config, leaves the layer to its own code.
 import dataclasses
 import inspect
 import numbers
-import os
 import weakref
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
@@ -25,7 +24,6 @@ _HARMLESS_METHODS = ("__init__", "__call__", "get_config", "from_config")
 _HARMLESS_OPTIONS = ("name", "trainable", "dtype", "seed", "quantization_config", "engine")
 _HARMLESS_ENDINGS = ("_initializer", "_regularizer", "_constraint")
 _OUR_MODULES = "keras_fusednorm."
-_KERAS_FOLDER = os.path.dirname(keras.__file__) + os.sep
 
 # A config is slow to make, and the names in it do not change, so each layer's is read once.
 _config_problems: MutableMapping[keras.Layer, str | None] = weakref.WeakKeyDictionary()
@@ -92,7 +90,7 @@ class Known:
                 if name in self.methods or not (self.is_partial or name in _HARMLESS_METHODS):
                     return f"its `{name}` {how}"
         for name in self.methods:
-            if not _is_kerases(getattr(stock, name, None)):
+            if not internals.is_kerases(getattr(stock, name, None)):
                 return f"`{stock.__name__}.{name}` has been replaced"
         return None
 
@@ -117,7 +115,7 @@ class Known:
         get_config = (stock if self.is_partial else type(layer)).get_config
         # Keras imports TensorFlow, on any back end, to make a config. Its own configs hold the
         # arguments of the constructors, so those are read instead.
-        if _is_kerases(get_config) or get_config.__module__.startswith(_OUR_MODULES):
+        if internals.is_kerases(get_config) or get_config.__module__.startswith(_OUR_MODULES):
             names = _arguments_of(stock)
         else:
             try:
@@ -150,10 +148,3 @@ def _defined_by_subclasses(kind: type, stock: type) -> list[str]:
         if name not in ("__dict__", "__weakref__", "__init_subclass__")
         and (hasattr(value, "__get__") or callable(getattr(stock, name, None)))
     ]
-
-
-@about_a_class
-def _is_kerases(method: Any) -> bool:
-    """A wrapper may have taken over the name and the module of what it wraps, but not the file."""
-    code = getattr(getattr(method, "fget", method), "__code__", None)
-    return method is None or (code is not None and code.co_filename.startswith(_KERAS_FOLDER))

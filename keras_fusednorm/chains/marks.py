@@ -97,10 +97,15 @@ def disown(layer: keras.Layer, token: object) -> None:
         object.__setattr__(layer, "__dict__", dict(vars(layer)))
 
 
-def put(layer: keras.Layer, name: str, make: Callable[[keras.Layer, str], Any]) -> None:
+def put(layer: keras.Layer, name: str, make: Callable[[Any], Any]) -> None:
     """Puts a hook in place of a method, unless the user has put something there."""
     if name not in vars(layer):
-        vars(layer)[MARK].hooks[name] = vars(layer)[name] = make(layer, name)
+        vars(layer)[MARK].hooks[name] = vars(layer)[name] = make(layer)
+
+
+def remove(layer: keras.Layer, name: str) -> None:
+    if (hook := vars(layer)[MARK].hooks.pop(name, None)) and vars(layer).get(name) is hook:
+        del vars(layer)[name]
 
 
 def choices_at_entry(layer: keras.Layer, mark: Mark) -> Choices | None:

@@ -182,6 +182,7 @@ class Rule:
     functions: ClassVar[tuple[str, ...]] = ()  # The classes that `keras.ops` leaves in a graph.
     method: ClassVar[str] = "call"  # The layer's method that the rule stands in for.
     has_kernel: ClassVar[bool] = True  # Whether such a layer has one whatever is around it.
+    dtypes: ClassVar[tuple[str, ...]] = arguments.FLOATS  # Those that its inputs may have.
 
     def covers(self, layer: keras.Layer) -> bool:
         return isinstance(layer, self.known.classes)
@@ -202,6 +203,6 @@ class Rule:
         """As `apply`, after the checks that every rule needs."""
         if isinstance(call.operation, keras.Layer) and (why := self.why_stock(call.operation)):
             raise Declined(why)
-        are_floats = call.inputs and all(value.dtype in arguments.FLOATS for value in call.inputs)
-        require(are_floats, "its input is not a dense tensor of floats")
+        are_known = call.inputs and all(value.dtype in self.dtypes for value in call.inputs)
+        require(are_known, "its input is not a dense tensor of floats")
         return self.apply(call)

@@ -16,6 +16,7 @@ from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.windows.settings import MOMENTS, Stage, Window, Windowed
 from keras_fusednorm.plans.plan import NO_BATCH, Outline, Shape, Slot
 from keras_fusednorm.plans.planner import Planner
+from keras_fusednorm.training import step as training_step
 
 
 @dataclasses.dataclass(eq=False, kw_only=True)
@@ -145,13 +146,13 @@ def images_shape(shape: Shape, channel_axis: int) -> Shape:
     return batch, *[1] * (2 - len(sizes)), *sizes, channels
 
 
-def windows_of(layer: Any, size: Shape, dilation: Shape) -> tuple[Window, Window, bool]:
-    """The first fields of the op, from the arguments of a Keras layer."""
+def windows_of(layer: Any, size: Shape, dilation: Shape) -> dict[str, Any]:
+    """The op's fields for its windows, from the arguments of a Keras layer."""
     windows = [Window(*pair) for pair in zip(layer.strides, dilation)]
     if layer.padding == "causal":
         windows = [windows[0]._replace(before=dilation[0] * (size[0] - 1))]
-    rows, columns = [Window(), *windows][-2:]
-    return rows, columns, layer.padding == "same"
+    fields = dict(zip(("columns", "rows", "slices"), windows[::-1]))
+    return {"rows": Window(), **fields, "same": layer.padding == "same"}
 
 
 def window_step(call: Call, op: Windowed, shape: Shape, kernel: Shape = ()) -> WindowStep:
@@ -188,7 +189,12 @@ def activated(call: Call, chain: Chain) -> Chain:
     fused, last = own_activation(call)
     if last is not keras.activations.linear:
         return Chain(
-            call.planner.function(last, [chain.finish(call.planner)], None, call.operation)
+            call.planner.function(
+                training_step.noting_logits(last),
+                [chain.finish(call.planner)],
+                None,
+                call.operation,
+            )
         )
     if fused == activations.LINEAR:
         return chain

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 import keras_fusednorm
-from keras_fusednorm.cli.bench.suites import BACKENDS, SUITES
+from keras_fusednorm.cli.bench.cases import BACKENDS
 from keras_fusednorm.weights.doubts import KINDS
 
 
@@ -37,8 +37,7 @@ def _demo(command: argparse.ArgumentParser) -> None:
 
 
 def _bench(command: argparse.ArgumentParser) -> None:
-    """Time this package beside the peers that are installed, or on a model of yours."""
-    peers = sorted({peer for suite in SUITES.values() for peer in suite.peers})
+    """Time a model of yours, stock and accelerated. In a checkout, time this package's suites."""
     command.add_argument(
         "model", nargs="?", type=Path, help="a .keras file to time, in place of a suite"
     )
@@ -47,15 +46,15 @@ def _bench(command: argparse.ArgumentParser) -> None:
         help="each of that model's inputs, with the batch (default: its own, in batches of 32)",
     )  # fmt: skip
     command.add_argument(
-        "--suite", nargs="+", choices=[*SUITES, "all"], metavar="NAME",
-        help=f"any of {', '.join(SUITES)}, or all (default: batch_norm)",
+        "--suite", nargs="+", metavar="NAME",
+        help="any of those in benchmarks/suites, or all (default: batch_norm)",
     )  # fmt: skip
     command.add_argument(
         "--backend", nargs="+", choices=[*BACKENDS, "all"], metavar="NAME",
         help=f"any of {', '.join(BACKENDS)}, or all that are installed (default: Keras's own)",
     )  # fmt: skip
     command.add_argument(
-        "--peers", nargs="+", choices=peers, metavar="PEER", help=f"only some of {', '.join(peers)}"
+        "--peers", nargs="+", metavar="PEER", help="only some of a suite's peers, such as stock"
     )
     command.add_argument(
         "--rounds", type=_positive, default=5, help="turns for each contender (default: 5)"

@@ -6,8 +6,10 @@ from keras_fusednorm.engines.base import Use
 
 def why_slower(use: Use, is_plain_product: bool = False) -> str | None:
     """A plain product does just the multiplications that the framework would."""
-    if use.dtype not in ("float32", "float64"):
-        return "the framework is faster in half precision"
+    if use.dtype in ("float16", "bfloat16") and library.multiplies_in(use.dtype):
+        return (
+            "the framework is faster in half precision, for which this processor has instructions"
+        )
     if library.instruction_set() == "baseline":
         return "the framework is faster on a processor without AVX2"
     # On ARM a framework may reach a matrix unit, so a kernel must save a pass over memory.

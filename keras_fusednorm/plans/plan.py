@@ -1,11 +1,10 @@
 """A plan: a list of actions that read and write slots. It is data, and holds no tensor."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from keras_fusednorm import _keras_internals as internals
-from keras_fusednorm.backend import Site, Tensor, backend
+from keras_fusednorm.backend import Site, backend
 from keras_fusednorm.ops import arguments
 
 Shape = tuple[Any, ...]  # A size may be None.
@@ -46,7 +45,7 @@ class Slot:
 class Action(NamedTuple):
     """`work` takes the tensors of the inputs, and gives one for each output."""
 
-    work: Callable[..., Sequence[Tensor]]
+    work: Any
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
     steps: tuple[Any, ...] = ()  # The steps of the layers whose work it does.

@@ -40,7 +40,7 @@ def _as_program(run: list[Action], needed: set[Slot]) -> list[Action]:
     made = [slot for action in inner for slot in action.outputs]
     inputs = dict.fromkeys(x for action in inner for x in action.inputs if x not in made)
     outputs = [y for action in inner if action.engine for y in action.outputs if y in needed]
-    weights = {y: w for action in reads for y, w in zip(action.outputs, action.work.weights)}  # type: ignore[attr-defined]
+    weights = {y: w for action in reads for y, w in zip(action.outputs, action.work.weights)}
     if not outputs:
         return run
     program = RunProgram(inner, list(inputs), outputs, weights)
@@ -93,7 +93,7 @@ def _line(action: Action, names: dict[Slot, str]) -> Line:
     work = action.work
     op, inputs, outputs = work[1:4] if isinstance(work, RunOp) else (work, ("x",), ("y",))
     return Line(
-        op,  # type: ignore[arg-type]
+        op,
         dict(zip(inputs, map(names.__getitem__, action.inputs))),
         dict(zip(outputs, map(names.__getitem__, action.outputs))),
     )

@@ -9,8 +9,8 @@ import pytest
 from keras import layers, ops
 
 import keras_fusednorm as kf
+from benchmarks.suites import networks
 from keras_fusednorm.backend import backend
-from keras_fusednorm.cli.bench import networks
 from tests.frameworks import BACKEND, since_keras
 from tests.helpers import array, assert_close, normal, scramble, stack
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import keras_fusednorm as kf
+from benchmarks.suites import networks
 from keras_fusednorm import engines
-from keras_fusednorm.cli.bench import networks
 from tests.frameworks import BACKEND, differentiating_float64_padding, fastest, keep_float64
 from tests.helpers import array, assert_close, tensor
 from tests.models import step_of

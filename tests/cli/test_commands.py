@@ -254,27 +254,3 @@ def test_convert_guesses_nothing_and_runs_no_code(cli, tmp_path):
 def test_names_in_a_file_cannot_drive_the_terminal(cli, tmp_path):
     write_tf1(tmp_path / "m", {"\x1b[2Jx/kernel": [[1.0]]})
     assert r"\x1b[2Jx" in cli("inspect", tmp_path / "m")
-
-
-@pytest.mark.slow
-@pytest.mark.portable
-@pytest.mark.parametrize(
-    "name",
-    [
-        "MobileNetV2",
-        "EfficientNetB0",
-        "ResNet50",
-        "ConvNeXtTiny",
-        "transformer",
-        "inverted_residual",
-    ],
-)
-def test_the_benchmarks_pytorch_models_have_their_namesakes_weights(name):
-    pytest.importorskip("torch")
-    from keras_fusednorm.cli.bench import in_keras, pytorch_models, suites
-
-    ours = in_keras.whole_model(
-        keras, "stock", suites.Case("model", (1, 96, 96, 3), {"name": name})
-    )
-    counts = [weight.numel() for weight in pytorch_models.MODELS[name]().parameters()]
-    assert sum(counts) == sum(np.prod(weight.shape) for weight in ours.trainable_weights)

@@ -122,7 +122,8 @@ class SharedWeights {
   Kept::Layout layout() const {
     const Correlation& c = method_.problem;
     Kept::Layout numbers{kLanes<R>, sizeof(R), method_.points, chunks_.size, panels_.size, c.first_group,
-                         c.groups, c.sources, c.targets, c.group_pitch, c.source_pitch, c.down.size()};
+                         c.groups, c.sources, c.targets, c.group_pitch, c.source_pitch, c.down.size(),
+                         c.across.size()};
     for (Index tap = 0; tap < c.taps(); ++tap) numbers.push_back(c.weight(tap, 0));
     return numbers;
   }
@@ -159,7 +160,7 @@ class CorrelationTask {
         panels_(strip_.count, cuts.panel_width(), cuts.panel_width()),
         band_(method.points == 1 ? kBand : kPanel<R>),
         depth_(method.depth(cuts.chunks.size)),
-        left_(Stack<R>::of(cuts.most_rows, left_pitch(method.points, depth_))),
+        left_(Stack<R>::of(cuts.most_rows, left_pitch(method, depth_))),
         products_(Stack<R>::of(cuts.most_rows, panel_pitch<R>(method.problem, band_))),
         panel_size_(method.points * Stack<R>::of(depth_, panel_pitch<R>(method.problem)).point_pitch) {
     const Index panels = shared ? 0 : cuts.streams ? 1 : ceil_div(cuts.strips.size, cuts.panel_width());
@@ -242,8 +243,8 @@ class CorrelationTask {
   Stack<const R> left_of(Share block, Channels sources) {
     const Correlation& c = method_.problem;
     const Channels channels{group_ * c.sources + sources.first, sources.count};
-    if (source_.is_plain() && c.down.is_pointwise(source_.shape.rows) &&
-        c.across.is_pointwise(source_.shape.columns)) {
+    if (source_.is_plain() && c.deep.is_pointwise(c.source_slices) &&
+        c.down.is_pointwise(source_.shape.rows) && c.across.is_pointwise(source_.shape.columns)) {
       const Matrix<R> pixels = source_.as_matrix().at(block.begin, channels.first);
       return {pixels.data, 0, pixels.row};
     }

@@ -84,7 +84,7 @@ void sum_kernel_gradient(const Method<R>& method, const Source<R>& source, const
     const ChannelCuts panels(to.count, kPanel<R>, kPanel<R>);
     const Index pitch = std::min(width, kPanel<R>), rows = method.depth(from.count);
 
-    Stack<R> left = Stack<R>::of(most_rows, left_pitch(points, depth));
+    Stack<R> left = Stack<R>::of(most_rows, left_pitch(method, depth));
     const Index right_size = points * Stack<R>::of(most_rows, pitch).point_pitch;
     const Stack<R> layout = Stack<R>::of(depth, pitch);
     const Index sums_size = points * layout.point_pitch;

@@ -42,20 +42,36 @@ struct Axis {
   }
 };
 
+// The images of its positions are the samples, each with the positions along `deep`.
 struct Correlation {
-  Index images;
-  Axis down, across;
+  Index samples;
+  Axis deep, down, across;
+  Index source_slices, target_slices;
   Index groups, sources, targets;  // The last two count the channels of one group.
-  // In the kernel: the distance between its rows, its columns, its groups, and the channels.
-  Index row_pitch, column_pitch, group_pitch, source_pitch, target_pitch;
+  // In the kernel: the distance between its slices, rows, columns, groups, and the channels.
+  Index slice_pitch, row_pitch, column_pitch, group_pitch, source_pitch, target_pitch;
   Index first_group = 0;
 
-  Index taps() const { return down.size() * across.size(); }
+  Index images() const { return samples * deep.count; }
+  Index taps() const { return deep.size() * down.size() * across.size(); }
+
+  Index source_image(Index image, const Tap& tap) const {
+    if (source_slices == 1 && deep.count == 1) return tap.offset == 0 ? image : -1;
+    const Index slice = image % deep.count * deep.stride + tap.offset;
+    return slice < 0 || slice >= source_slices ? -1 : image / deep.count * source_slices + slice;
+  }
+
+  Index target_image(Index image) const {
+    if (target_slices == 1) return image;
+    return image / deep.count * target_slices + deep.start + image % deep.count * deep.step;
+  }
 
   // Where a tap's weight for the first channels of a group is. Taps are counted row by row.
   Index weight(Index tap, Index group) const {
-    const Tap &row = down.taps[tap / across.size()], &column = across.taps[tap % across.size()];
-    return row.index * row_pitch + column.index * column_pitch + group * group_pitch;
+    const Index line = tap / across.size();
+    return deep.taps[line / down.size()].index * slice_pitch +
+           down.taps[line % down.size()].index * row_pitch +
+           across.taps[tap % across.size()].index * column_pitch + group * group_pitch;
   }
 };
 
@@ -96,7 +112,7 @@ class Method {
       : problem(problem), points(points), rows_(rows), columns_(columns), chosen_(chosen) {}
   virtual ~Method() {}
 
-  Index positions() const { return chosen_ ? chosen_->size() : problem.images * rows_ * columns_; }
+  Index positions() const { return chosen_ ? chosen_->size() : problem.images() * rows_ * columns_; }
   bool is_exact() const { return points == 1; }  // Whether it can have no rough outputs.
 
   // How many values a position has at each point, for this many channels of the source.
@@ -181,9 +197,13 @@ class Direct final : public Method<R> {
                            across.size() > 1 && across.is_unbroken();
     this->each_stretch(block, block.end, [&](auto s) {
       R* place = to.at(0, s.first);
-      for (const Tap& row : down.taps) {
+      for (Index line = 0; line < problem.deep.size() * down.size(); ++line) {
+        const bool is_first_slice = line < down.size();
+        const Tap& row = down.taps[is_first_slice ? line : line % down.size()];
+        const Index image =
+            problem.source_image(s.image, problem.deep.taps[is_first_slice ? 0 : line / down.size()]);
         const auto run_of = [&](const Tap& column) {
-          return Run{s.image, s.row * down.stride + row.offset,
+          return Run{image, s.row * down.stride + row.offset,
                      s.column * across.stride + column.offset, across.stride, s.count};
         };
         const auto read_tap_by_tap = [&](Index begin, Index end) {
@@ -242,7 +262,7 @@ class Direct final : public Method<R> {
  private:
   Run pixels_of(const typename Method<R>::Stretch& s) const {
     const Axis &down = problem.down, &across = problem.across;
-    return {s.image, down.start + s.row * down.step, across.start + s.column * across.step,
-            across.step, s.count};
+    return {problem.target_image(s.image), down.start + s.row * down.step,
+            across.start + s.column * across.step, across.step, s.count};
   }
 };

@@ -37,8 +37,10 @@ struct ChannelCuts {
 };
 
 // Rows of a left operand have room for a last vector that runs over.
-inline Index left_pitch(Index points, Index depth) {
-  return round_up(depth + (points == 1 ? kMaxLanes - 1 : 0), kMaxLanes) | (depth > 64) * kMaxLanes;
+template <class R>
+Index left_pitch(const Method<R>& method, Index depth) {
+  const bool runs_over = method.is_exact() || method.problem.deep.size() > 1;
+  return round_up(depth + (runs_over ? kMaxLanes - 1 : 0), kMaxLanes) | (depth > 64) * kMaxLanes;
 }
 
 // In multiply-adds of whole vectors. Reading or writing a vector counts as sixteen.

@@ -3,6 +3,7 @@
 // Along one axis, m outputs of r taps take m + r - 1 multiplications:
 //   y = output * ((weights * g) . (input * d))
 // The three matrices come from evaluating polynomials at that many points, the last at infinity.
+// In a volume it works along the rows and the columns. The slices of a window pass for more channels.
 
 template <int kRowCount, int kColumnCount>
 struct Constants {
@@ -124,17 +125,23 @@ class Winograd final : public Method<R> {
       : Method<R>(c, Down::kSize * Across::kSize, ceil_div(c.down.count, Down::kOutputs),
                   ceil_div(c.across.count, Across::kOutputs)) {}
 
-  Index depth(Index channels) const override { return channels; }
+  Index depth(Index channels) const override { return problem.deep.size() * channels; }
 
   void gather(const Source<R>& source, Share block, Channels channels, Stack<R> to,
               RoughOutputs* rough) const override {
     const Index top = problem.down.taps[0].offset, left = problem.across.taps[0].offset;
-    read_tiles<Down::kInput, Across::kInput>(source, block, channels, top, left, to, rough);
+    for (const Tap& slice : problem.deep.taps) {
+      const auto image_of = [&](Index image) { return problem.source_image(image, slice); };
+      read_tiles<Down::kInput, Across::kInput>(source, image_of, block, channels, top, left, to, rough);
+      to.data += channels.count;
+    }
   }
 
   void unscatter(const Source<R>& target, Share block, Channels channels,
                  Stack<R> to) const override {
-    read_tiles<Down::kOutputBack, Across::kOutputBack>(target, block, channels, 0, 0, to, nullptr);
+    const auto image_of = [&](Index image) { return problem.target_image(image); };
+    read_tiles<Down::kOutputBack, Across::kOutputBack>(target, image_of, block, channels, 0, 0, to,
+                                                       nullptr);
   }
 
   void scatter(Stack<R> from, Share block, Channels channels, const RoughOutputs* rough,
@@ -150,7 +157,9 @@ class Winograd final : public Method<R> {
             points_of(from, s.first + tile), {patch + tile * Across::kOutputs * pitch, line, pitch},
             channels.count);
       }
-      each_run(s, rough + s.first, false, [&](const Run& run) FUSEDNORM_INLINE {
+      const Index image = problem.target_image(s.image);
+      each_run(s, rough + s.first, false, [&](Run run) FUSEDNORM_INLINE {
+        run.image = image;
         const Index row = run.row % Down::kOutputs, column = run.column - s.column * Across::kOutputs;
         sink.write(run, channels, patch + row * line + column * pitch, pitch, tally);
       });
@@ -176,30 +185,34 @@ class Winograd final : public Method<R> {
     constexpr Index kRows = kLanes<R>, kTapPitch = kRows * kPanel<R> + kMaxLanes;
     alignas(64) R taps[kTaps * kTapPitch];
     const Index width = piece.targets.count;
-    for (Index first = 0; first < piece.sources.count; first += kRows) {
-      const Index rows = std::min(kRows, piece.sources.count - first);
-      for (Index tap = 0; tap < kTaps; ++tap) {
-        const Panel<R> panel{taps + tap * kTapPitch, rows, width};
-        panel.fill(this->matrix_of(kernel, tap, piece).at(first, 0));
+    for (Index slice = 0; slice < problem.deep.size(); ++slice) {
+      for (Index first = 0; first < piece.sources.count; first += kRows) {
+        const Index rows = std::min(kRows, piece.sources.count - first);
+        for (Index tap = 0; tap < kTaps; ++tap) {
+          const Panel<R> panel{taps + tap * kTapPitch, rows, width};
+          panel.fill(this->matrix_of(kernel, slice * kTaps + tap, piece).at(first, 0));
+        }
+        // The rows of a panel follow each other, so they pass for more channels.
+        transform<R, Down::kWeights, Across::kWeights>(
+            {taps, Across::kTaps * kTapPitch, kTapPitch},
+            points_of(to, slice * piece.sources.count + first), rows * to.row_pitch);
       }
-      // The rows of a panel follow each other, so they pass for more channels.
-      transform<R, Down::kWeights, Across::kWeights>({taps, Across::kTaps * kTapPitch, kTapPitch},
-                                                     points_of(to, first), rows * to.row_pitch);
     }
   }
 
   void unpack(Stack<R> from, const Piece& piece, R* kernel, SumPeaks& peaks) const override {
     alignas(64) R taps[kTaps][kPanel<R>];
-    for (Index c = 0; c < piece.sources.count; ++c) {
+    for (Index row = 0; row < depth(piece.sources.count); ++row) {
+      const Index c = row % piece.sources.count, first_tap = row / piece.sources.count * kTaps;
       Ints peak{};
       for (Index point = 0; point < this->points; ++point) {
-        peak = larger(peak, largest_magnitudes(from.at(point, c), piece.targets.count));
+        peak = larger(peak, largest_magnitudes(from.at(point, row), piece.targets.count));
       }
       peaks.raise(piece.group * problem.sources + piece.sources.first + c,
                   max_lanes<Magnitude>(&peak));
       transform<R, Down::kWeightsBack, Across::kWeightsBack>(
-          points_of(from, c), {taps[0], Across::kTaps * kPanel<R>, kPanel<R>}, piece.targets.count);
-      for (Index tap = 0; tap < kTaps; ++tap) this->write_row(taps[tap], kernel, tap, piece, c);
+          points_of(from, row), {taps[0], Across::kTaps * kPanel<R>, kPanel<R>}, piece.targets.count);
+      for (Index tap = 0; tap < kTaps; ++tap) this->write_row(taps[tap], kernel, first_tap + tap, piece, c);
     }
   }
 
@@ -251,9 +264,9 @@ class Winograd final : public Method<R> {
   }
 
   // Tiles side by side share the pixels in which they overlap.
-  template <const auto& kDown, const auto& kAcross>
-  void read_tiles(const Source<R>& image, Share block, Channels channels, Index top, Index left,
-                  Stack<R> to, RoughOutputs* rough) const {
+  template <const auto& kDown, const auto& kAcross, class ImageOf>
+  void read_tiles(const Source<R>& image, const ImageOf& image_of, Share block, Channels channels,
+                  Index top, Index left, Stack<R> to, RoughOutputs* rough) const {
     constexpr Index kWidest = 64, kOverlap = kAcross.kColumns - Across::kOutputs;
     alignas(64) R patch[kPatch];
     alignas(64) Magnitude peaks[kMostPixels + 2 * kMaxLanes];
@@ -261,12 +274,12 @@ class Winograd final : public Method<R> {
     const Index longest = (kPatch / (kDown.kColumns * pitch) - kOverlap) / Across::kOutputs;
     this->each_stretch(block, longest, [&](auto s) {
       const Index count = s.count * Across::kOutputs + kOverlap, line = count * pitch;
-      const Index pixels = kDown.kColumns * count;
+      const Index pixels = kDown.kColumns * count, index = image_of(s.image);
       if (rough) std::fill_n(peaks, pixels + 2 * kMaxLanes, 0);
       for (Index first = 0; first < channels.count; first += kWidest) {
         const Channels some{channels.first + first, std::min(kWidest, channels.count - first)};
         for (Index i = 0; i < kDown.kColumns; ++i) {
-          const Run run{s.image, top + s.row * Down::kOutputs + i,
+          const Run run{index, top + s.row * Down::kOutputs + i,
                         left + s.column * Across::kOutputs, 1, count};
           image.read(run, some, patch + i * line, pitch);
         }
@@ -288,9 +301,9 @@ inline double cost_of(const Correlation& c, Index tile_rows, Index tile_columns)
   const bool is_direct = tile_rows * tile_columns == 1;
   const double points = (tile_rows + c.down.size() - 1) * (tile_columns + c.across.size() - 1);
   const double tiles =
-      c.images * ceil_div(c.down.count, tile_rows) * ceil_div(c.across.count, tile_columns);
-  const double sources = ceil_div(c.sources, kMaxLanes), targets = ceil_div(c.targets, kMaxLanes);
-  const double product = c.sources * targets;
+      c.images() * ceil_div(c.down.count, tile_rows) * ceil_div(c.across.count, tile_columns);
+  const double sources = c.deep.size() * ceil_div(c.sources, kMaxLanes);
+  const double targets = ceil_div(c.targets, kMaxLanes), product = c.deep.size() * c.sources * targets;
   // What it takes to make one vector of an operand, or to use one of the result.
   const double per_value = is_direct ? 2 : 10, per_weight = is_direct ? 4 : 12;
   const double values = sources + (is_direct ? 0 : targets);
@@ -314,7 +327,7 @@ std::unique_ptr<Method<R>> choose_method(const Correlation& c, bool allows_winog
       least = cost;
       best.reset(new Winograd<R, decltype(down), decltype(across)>(c));
     };
-    if (allows_winograd) {
+    if (allows_winograd && c.taps() > 0) {
       consider(Filter<2, 3>{}, Filter<2, 3>{});
       consider(Filter<3, 3>{}, Filter<3, 3>{});
       consider(Filter<4, 3>{}, Filter<4, 3>{});

@@ -1,14 +1,12 @@
 """JAX: kernels through XLA's foreign function interface, gradients by a linear primitive."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
 import keras
-import numpy as np
 
 from keras_fusednorm.backend import cpus, library
 from keras_fusednorm.backend.base import (
@@ -35,6 +33,7 @@ _EXPORTERS = ("jax.experimental.jax2tf", "keras.src.export", "jax2onnx")
 class Jax(Backend):
     why_only_stock = None
     has_xla = True
+    generator, refuses_unknown_labels = "threefry", False
     masked_step_gives_state = leaky_relu_is_open_at_zero = True
 
     def __init__(self) -> None:
@@ -60,7 +59,8 @@ class Jax(Backend):
         )
 
     def max_pool_of_nan(self, size: Sequence[int], strides: Sequence[int], dtype: str) -> float:
-        return _max_pool_of_nan(tuple(size), tuple(strides), dtype)
+        """XLA has several kernels for it, which differ in this."""
+        return self.tried_max_pool_of_nan(tuple(size), tuple(strides), dtype)
 
     def why_no_gradients(self) -> str | None:
         return None
@@ -87,7 +87,12 @@ class Jax(Backend):
     ) -> Tensors:
         shapes = [jax.ShapeDtypeStruct(*spec) for spec in outputs.values()]
         signature = library.signature(name, inputs, outputs, settings, self.threads()) + lines
-        call = jax.ffi.ffi_call(_TARGET, shapes, vmap_method="sequential")
+        # The optimizer's kernel names each result as the input whose memory it can take.
+        places = {key: index for index, key in enumerate(inputs)} if name == "update" else {}
+        aliases = {places[key]: index for index, key in enumerate(outputs) if key in places}
+        call = jax.ffi.ffi_call(
+            _TARGET, shapes, vmap_method="sequential", input_output_aliases=aliases
+        )
         return dict(zip(outputs, call(*inputs.values(), signature=signature)))
 
     def shortcut(self, fast: Positional, stepwise: Positional, inputs: Sequence[Tensor]) -> Any:
@@ -98,6 +103,29 @@ class Jax(Backend):
 
     def model_methods(self) -> Mapping[str, Callable[[keras.Model], Callable[..., Any]]]:
         return {"predict_on_batch": serving.predict_on_batch}
+
+    def random_settings(self) -> Hashable:
+        names = ("jax_default_prng_impl", "jax_threefry_partitionable", "jax_enable_x64")
+        return tuple(getattr(jax.config, name, None) for name in names)
+
+    def look_up(self, table: keras.Variable, ids: Tensor, notes: dict[int, Any]) -> Tensor:
+        shape = table.shape
+
+        def forward(values: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+            return keras.ops.take(values, ids, axis=0), ids
+
+        def backward(ids: Tensor, dy: Tensor) -> tuple[Tensor, None]:
+            indices, rows = ids.reshape(-1), dy.reshape(-1, shape[1])
+            dense = jax.numpy.zeros(shape, dy.dtype).at[indices].add(rows)  # Unread, XLA drops it.
+            notes[id(dense)] = dense, (indices, rows)
+            return dense, None
+
+        function = jax.custom_vjp(lambda values, ids: forward(values, ids)[0])
+        function.defvjp(forward, backward)
+        return function(table.value, ids)
+
+    def as_rows(self, gradient: Any, notes: Mapping[int, Any]) -> tuple[Tensor, Tensor] | None:
+        return notes[id(gradient)][1] if id(gradient) in notes else None
 
     def threads(self) -> int:
         return min(_xla_threads(), cpus.available())
@@ -145,18 +173,6 @@ def _xla_threads() -> int:
         return 1
     limit = os.environ.get("PJRT_NPROC") or os.environ.get("NPROC", "")
     return max(int(limit), 1) if limit.isdigit() else cpus.available()
-
-
-@functools.cache
-def _max_pool_of_nan(size: tuple[int, ...], strides: tuple[int, ...], dtype: str) -> float:
-    """XLA has several kernels for it, which differ in this. So it is asked.
-
-    A tiny tensor gets yet another kernel, so this one is large enough to be a usual case.
-    """
-    images = np.full((2, *(16 * n for n in size), 32), np.nan, dtype)
-    with jax.ensure_compile_time_eval():
-        pooled = keras.ops.max_pool(images, size, strides, data_format="channels_last")
-        return float(np.asarray(pooled).flat[0])
 
 
 def _is_exporting() -> bool:

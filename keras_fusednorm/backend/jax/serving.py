@@ -57,7 +57,7 @@ def predict_on_batch(model: keras.Model) -> Callable[..., Any]:
         if (step := steps.get(model.predict_function)) is None:
             steps.clear()
             step = steps[model.predict_function] = jax.jit(functools.partial(_step, model))
-        trained, others = internals.variables_of(model)
+        trained, others = model.trainable_variables, model.non_trainable_variables
         state = [variable.value for variable in trained], [variable.value for variable in others]
         for variable, value in zip((*trained, *others), (*state[0], *state[1])):
             if variable.name == "kernel":

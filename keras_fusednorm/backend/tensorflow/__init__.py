@@ -11,6 +11,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from keras_fusednorm import _keras_internals as internals
 from keras_fusednorm._private import private
 from keras_fusednorm.backend import cpus, holds, library
 from keras_fusednorm.backend.base import (
@@ -50,6 +51,8 @@ class TensorFlow(Backend):
     has_xla = jit_excludes_kernels = shows_ops_afterwards = True
     vendor_kernels = ("batch_norm",)
     vendor = vendor
+    boolean, generator = tf.bool, "philox"
+    writes_variables = has_row_gradients = True
 
     def __init__(self) -> None:
         self._compiled: dict[Any, dict[Any, Function]] = collections.defaultdict(dict)
@@ -66,6 +69,8 @@ class TensorFlow(Backend):
         return tracing.site(x)
 
     def max_pool_of_nan(self, size: Sequence[int], strides: Sequence[int], dtype: str) -> float:
+        if len(size) == 3:  # Which kernel takes volumes depends on oneDNN.
+            return self.tried_max_pool_of_nan(tuple(size), tuple(strides), dtype)
         return float(tf.as_dtype(dtype).min)
 
     def why_no_gradients(self) -> str | None:
@@ -104,13 +109,12 @@ class TensorFlow(Backend):
                 [t.as_datatype_enum for t in ts] for ts in ((t.dtype for t in tensors), dtypes)
             )
             attributes = ("Tin", given, "Tout", wanted, "signature", signature.encode())
-            return dict(
-                zip(outputs, _execute(op.encode(), len(dtypes), tensors, attributes, _context()))
-            )
+            results = _execute(op.encode(), len(dtypes), tensors, attributes, _context())
+            return dict(zip(outputs, results or ()))
         results = _apply_op(op, inputs=tensors, Tout=dtypes, signature=signature)
-        for result, spec in zip(results, outputs.values()):
-            result.set_shape(spec.shape)
-        return dict(zip(outputs, results))
+        for index, spec in enumerate(outputs.values()):
+            results[index].set_shape(spec.shape)
+        return dict(zip(outputs, results)) if outputs else {}
 
     def shortcut(self, fast: Positional, stepwise: Positional, inputs: Sequence[Tensor]) -> Any:
         if tracing.recording_gradients() or tracing.ignores_custom_gradients(inputs):
@@ -190,6 +194,39 @@ class TensorFlow(Backend):
 
     def kept(self, shape: Sequence[Any], dtype: str, rate: float, seed: Any) -> Tensor:
         return keras.random.uniform(shape, dtype=dtype, seed=seed) >= rate
+
+    def generator_state(self, seed: Tensor) -> Tensor:
+        key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+        return tf.reshape(
+            tf.concat([tf.bitcast(each, tf.int32) for each in (key, counter)], 0), [6]
+        )
+
+    def can_update(self, variables: Sequence[keras.Variable]) -> bool:
+        return (
+            library.get().functions.fusednorm_reaches_tensorflow_variables()
+            and not (tf.distribute.has_strategy() or internals.is_stateless())
+            and all(_is_on_a_cpu_alone(variable.value) for variable in variables)
+        )
+
+    def update_variables(
+        self,
+        state: Mapping[str, keras.Variable],
+        given: Tensors,
+        settings: Mapping[str, float],
+        by_stock: Callable[[], None],
+    ) -> None:
+        def by_kernel() -> None:
+            handles = {name: variable.value.handle for name, variable in state.items()}
+            self.call_kernel("update", handles | given, {}, settings)
+
+        if tf.executing_eagerly() or tracing.in_keras_step():
+            return by_kernel()
+        alternatives.run_for_effect(by_kernel, by_stock)
+
+    def as_rows(self, gradient: Any, notes: Mapping[int, Any]) -> tuple[Tensor, Tensor] | None:
+        return (
+            (gradient.indices, gradient.values) if isinstance(gradient, tf.IndexedSlices) else None
+        )
 
     def scan(
         self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
@@ -282,6 +319,11 @@ class TensorFlow(Backend):
 
     def checkpoint_seed(self, buffer: keras.Variable, seed: keras.Variable) -> None:
         checkpoints.keep_seed(buffer, seed)
+
+
+def _is_on_a_cpu_alone(variable: Any) -> bool:
+    is_plain = type(variable).__name__ == "ResourceVariable" and not variable._distribute_strategy
+    return is_plain and tf.DeviceSpec.from_string(variable.device).device_type == "CPU"
 
 
 def _parameter_shapes(inputs: Tensors) -> tuple[Any, ...]:

@@ -19,6 +19,11 @@ def run(work: Pass, inputs: Tensors, setting: Any) -> Tensors:
     return _case(_branch_index(), _traced(work, specs, setting), inputs)
 
 
+def run_for_effect(by_kernel: Callable[[], None], by_stock: Callable[[], None]) -> None:
+    """For two functions that change variables, and give nothing."""
+    tf.switch_case(_branch_index(), [by_kernel, by_stock])
+
+
 def _case(index: tf.Tensor, branches: Sequence[Any], inputs: Tensors) -> Any:
     """Grappler does not resolve a `StatelessCase`, which is what `tf.switch_case` would make."""
     for branch in branches:

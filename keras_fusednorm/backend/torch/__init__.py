@@ -36,7 +36,8 @@ class Torch(Backend):
     why_only_stock = None
     vendor_kernels = ("batch_norm", "group_norm", "layer_norm", "rms_norm", "lstm", "gru", "rnn")
     vendor = vendor
-    keeps_every_input = True
+    keeps_every_input = writes_variables = True
+    label_of_no_class = -100
 
     def site(self, x: Tensor | None = None) -> Site:
         if x is None:
@@ -114,6 +115,60 @@ class Torch(Backend):
 
     def is_dense(self, value: Any) -> bool:
         return isinstance(value, torch.Tensor)
+
+    def kept(self, shape: Sequence[Any], dtype: str, rate: float, seed: Any) -> Tensor:
+        like = keras.ops.zeros((), "bool")
+        if not self.dropout_multiplies(seed) or not like.is_cpu:
+            return super().kept(shape, dtype, rate, seed)
+        return like.new_empty(shape).bernoulli_(1 - rate)  # As `torch.dropout` draws them.
+
+    def dropout_multiplies(self, seed: Any) -> bool:
+        """Keras hands a dropout without a seed of its own to `torch.dropout`."""
+        return internals.is_unseeded(seed)
+
+    def can_update(self, variables: Sequence[keras.Variable]) -> bool:
+        values = internals.stored_values(variables)
+        if values is None or torch.compiler.is_compiling() or not plain.are_plain(*values):
+            return False
+        return all(value.is_cpu and value.is_contiguous() for value in values)
+
+    def update_variables(
+        self,
+        state: Mapping[str, keras.Variable],
+        given: Tensors,
+        settings: Mapping[str, float],
+        by_stock: Callable[[], None],
+    ) -> None:
+        values = internals.stored_values(list(state.values())) or []
+        if not plain.are_plain(*given.values()):
+            return by_stock()
+        for value in values:
+            value.data_ptr()  # A tensor that shares its memory with a lazy clone now gets its own.
+        torch.autograd.graph.increment_version(values)
+        kernels.run("update", dict(zip(state, values)) | given, {}, settings)
+
+    def look_up(self, table: keras.Variable, ids: Tensor, notes: dict[int, Any]) -> Tensor:
+        values = notes[id(table)] = table.value
+        ids = torch.where(ids < 0, ids + len(values), ids)
+        is_sparse = values.is_cpu and values.is_leaf and not values._backward_hooks
+        return torch.nn.functional.embedding(ids.long(), values, sparse=is_sparse)
+
+    def as_rows(self, gradient: Any, notes: Mapping[int, Any]) -> tuple[Tensor, Tensor] | None:
+        is_rows = gradient.is_sparse and gradient.sparse_dim() == 1
+        return (gradient._indices()[0], gradient._values()) if is_rows else None
+
+    def forget_rows(self, notes: Mapping[int, Any]) -> None:
+        for values in notes.values():
+            if values.is_leaf and values.grad is not None and values.grad.is_sparse:
+                values.grad = lazy.Lazy(
+                    lazy.Cell(values.grad.to_dense), values, is_handed_out=False
+                )
+
+    def densified(self, gradient: Any) -> Any:
+        return gradient.to_dense() if gradient.is_sparse else gradient
+
+    def changes_of(self, x: Tensor) -> int:
+        return 0 if x.is_inference() else int(x._version)
 
     def is_contiguous(self, x: Tensor) -> bool:
         return bool(x.is_contiguous())

@@ -10,9 +10,11 @@ from keras_fusednorm.chains.rule import Rule
 from keras_fusednorm.chains.rules import (
     activations,
     attention,
+    conv_lstm,
     convolutions,
     dense,
     dropout,
+    embedding,
     gates,
     merging,
     norms,
@@ -39,6 +41,8 @@ _RULES: list[Rule] = [
     gates.SqueezeRule(),
     gates.ExciteRule(),
     recurrent.RecurrentRule(),
+    conv_lstm.ConvLstmRule(),
+    embedding.EmbeddingRule(),
 ]
 _BY_FUNCTION = {name: rule for rule in _RULES for name in rule.functions}
 

@@ -13,6 +13,7 @@ from keras_fusednorm.chains.rule import Call, Declined, Rule, require
 from keras_fusednorm.chains.steps import Chain, Step
 from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.activations import LINEAR, Activation
+from keras_fusednorm.training import step as training_step
 
 # What `keras.ops` and `keras.activations` leave in a graph. These classes have no public names.
 _FUNCTIONS: dict[str, Callable[[Any], Activation | None]] = {
@@ -42,6 +43,10 @@ class ActivationRule(Rule):
         else:
             name = operation.name if isinstance(operation, Shown) else type(operation).__name__
             activation = _FUNCTIONS[name](operation)
+        if getattr(operation, "activation", None) is keras.activations.softmax and call.training:
+            call.require_plain_inputs()
+            softmax, x = training_step.noting_logits(operation.activation), call.x.slot()
+            return Chain(call.planner.function(softmax, [x]))
         if activation is None:
             raise Declined("no kernel computes that activation")
         require(activation != LINEAR)

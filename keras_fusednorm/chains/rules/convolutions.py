@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import keras
 from keras import layers, ops
@@ -20,7 +21,7 @@ from keras_fusednorm.ops.windows.settings import Window
 from keras_fusednorm.plans.plan import Shape, Slot
 
 _ORDINARY = (layers.Conv1D, layers.Conv2D)
-_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose)
+_TRANSPOSED = (layers.Conv1DTranspose, layers.Conv2DTranspose, layers.Conv3DTranspose)
 _CONVOLUTION = Known(
     (),
     methods=("call", "convolution_op", "kernel"),
@@ -54,7 +55,7 @@ class DepthwiseRule(Rule):
             layer.filters // channels if isinstance(layer, _ORDINARY) else layer.depth_multiplier
         )
         kernel = (*(1, *layer.kernel_size)[-2:], channels, multiplier)
-        op = Depthwise(*_windows(layer), is_multiplied=multiplier > 1)
+        op = Depthwise(**_windows(layer), is_multiplied=multiplier > 1)
         step = window_step(call, op, call.x.shape, kernel)
         names = (
             {"kernel": "depthwise_kernel"} if is_separable else {"kernel": "kernel", "bias": "bias"}
@@ -64,7 +65,7 @@ class DepthwiseRule(Rule):
 
 
 class ConvolutionRule(Rule):
-    known = dataclasses.replace(_CONVOLUTION, classes=(*_ORDINARY, *_TRANSPOSED))
+    known = dataclasses.replace(_CONVOLUTION, classes=(*_ORDINARY, layers.Conv3D, *_TRANSPOSED))
 
     def why_stock(self, layer: keras.Layer) -> str | None:
         is_padded = isinstance(layer, _TRANSPOSED) and layer.padding == "same"
@@ -77,7 +78,7 @@ class ConvolutionRule(Rule):
         _checked_channels(call)
         kernel = (1,) * (2 - layer.rank) + _shape_of(layer, "kernel")
         op = Conv(
-            *_windows(layer),
+            **_windows(layer),
             groups=1 if is_transposed else layer.groups,
             transposed=is_transposed,
             winograd=call.circumstances.choices.winograd,
@@ -93,7 +94,7 @@ class ConvolutionRule(Rule):
         return activated(call, step.reading(call, call.x, weights))
 
 
-def _windows(layer: keras.Layer) -> tuple[Window, Window, bool]:
+def _windows(layer: keras.Layer) -> dict[str, Any]:
     return windows_of(layer, layer.kernel_size, layer.dilation_rate)
 
 

@@ -1,13 +1,14 @@
 """A sum is the residual of the norm before it, or waits for a layer norm after it."""
 
-from typing import Any
+import dataclasses
 
 from keras import layers
 
 from keras_fusednorm.chains.known import Known
 from keras_fusednorm.chains.rule import Call, Rule, require
-from keras_fusednorm.chains.steps import Chain, Step
+from keras_fusednorm.chains.steps import Chain, Step, Steps
 from keras_fusednorm.plans.plan import Slot
+from keras_fusednorm.plans.planner import Planner
 
 
 class AddRule(Rule):
@@ -42,14 +43,25 @@ def residual_step(call: Call, residual: Slot) -> Step:
     )
 
 
+@dataclasses.dataclass(eq=False, kw_only=True)
+class DroppedResidualStep(Step):
+    dropout: Step
+
+    def plan(self, planner: Planner, x: Slot, following: Steps) -> tuple[Slot, Steps]:
+        """Where no layer norm takes it, the dropout's kernel runs, and then the plain Add."""
+        residual, _ = self.dropout.plan(planner, self.inputs["residual"], ())
+        addition = Step(visit=self.visit, inputs={"residual": residual}, alone=self.alone)
+        return addition.plan(planner, x, following)
+
+
 def _dropped_residual(call: Call, dropped: Chain) -> Step:
-    dropout: Any = dropped.steps[0]
-    drop, add = dropout.alone, call.alone
-    return Step(
+    (dropout,) = dropped.steps
+    return DroppedResidualStep(
         visit=call.visit,
         kind="dropped_residual",
         word="dropout + residual",
         settings=dropout.settings,
         inputs={"residual": dropped.source, **dropout.inputs},
-        alone=lambda x, residual, kept: add(x, drop(residual, kept)),
+        alone=call.alone,
+        dropout=dropout,
     )

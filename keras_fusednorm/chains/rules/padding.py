@@ -9,7 +9,7 @@ from keras_fusednorm.chains.steps import Chain, Step
 
 class PaddingRule(Rule):
     known = Known(
-        (layers.ZeroPadding1D, layers.ZeroPadding2D),
+        (layers.ZeroPadding1D, layers.ZeroPadding2D, layers.ZeroPadding3D),
         settings={"data_format": DATA_FORMAT},
         options=("padding",),
     )

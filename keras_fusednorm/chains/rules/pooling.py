@@ -14,8 +14,8 @@ from keras_fusednorm.ops.pool.op import LARGEST_SIDE, Pool
 class PoolingRule(Rule):
     known = Known(
         (
-            layers.MaxPooling1D, layers.MaxPooling2D,
-            layers.AveragePooling1D, layers.AveragePooling2D,
+            layers.MaxPooling1D, layers.MaxPooling2D, layers.MaxPooling3D,
+            layers.AveragePooling1D, layers.AveragePooling2D, layers.AveragePooling3D,
         ),
         settings={
             "padding": one_of("valid", "same"),
@@ -37,5 +37,5 @@ class PoolingRule(Rule):
         require(len(shape) == len(size) + 2 and all(channels), "its count of channels is not known")
         require(max(size) <= LARGEST_SIDE, "no kernel takes a window this large")
         windows = windows_of(layer, size, (1,) * len(size))
-        op = Pool(*windows, size=(1, *size)[-2:], is_max=layer.pool_mode == "max")
+        op = Pool(**windows, size=(1,) * (2 - len(size)) + size, is_max=layer.pool_mode == "max")
         return window_step(call, op, shape).reading(call, call.x, {})

@@ -7,16 +7,17 @@ import importlib.util
 import json
 import platform
 import re
+import runpy
 import sys
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import keras
 
 from keras_fusednorm.backend import backend, library
-from keras_fusednorm.cli import models, terminal
-from keras_fusednorm.cli.bench import report, runner
-from keras_fusednorm.cli.bench.suites import BACKENDS, REQUIRES, SUITES, Case, Suite
+from keras_fusednorm.cli import terminal
+from keras_fusednorm.cli.bench import report, runner, users_model
+from keras_fusednorm.cli.bench.cases import BACKENDS, Peer, Suite
 from keras_fusednorm.files import replacing
 
 
@@ -27,18 +28,18 @@ def run(arguments: argparse.Namespace) -> None:
     text = sys.stderr if arguments.json == "-" else sys.stdout
     results: dict[str, Any] = {"machine": machine(), "backends": backends, "suites": {}}
     print(", ".join(f"{key}: {value}" for key, value in results["machine"].items()), file=text)
+    chosen = _peers(suites, arguments.peers, text)
     for name, suite in suites.items():
-        wanted = [peer for peer in suite.peers if peer in (arguments.peers or suite.peers)]
-        peers = [peer for peer in wanted if importlib.util.find_spec(REQUIRES.get(peer, "keras"))]
-        for peer in sorted(set(wanted) - set(peers)):
-            print(f"Without {peer}: install {REQUIRES[peer]} to compare with it.", file=text)
-        if not (used := [name for name in backends if name in suite.backends]):
-            print(f"Without {name}: it needs {' or '.join(suite.backends)}.", file=text)
+        peers = [peer for peer in suite.peers if peer in chosen]
+        used = [each for each in backends if each in suite.backends]
+        if not used or not importlib.util.find_spec(suite.package):
+            needed = suite.package if used else " or ".join(suite.backends)
+            print(f"Without {name}: it needs {needed}.", file=text)
             continue
         with terminal.progress() as progress:
             measured = runner.measure(suite, runner.contenders(used, peers), arguments.rounds)
             rows = list(progress.track(measured, len(suite.cases), description=name))
-        results["suites"][name] = report.summary(suite.title, rows, used)
+        results["suites"][name] = report.summary(suite, rows, used)
         print(report.text(results["suites"][name]), file=text, flush=True)
     if arguments.json == "-":
         print(json.dumps(results, indent=1))
@@ -55,52 +56,34 @@ def _backends(names: list[str]) -> list[str]:
 
 
 def _suites(arguments: argparse.Namespace) -> dict[str, Suite]:
-    if arguments.model is None:
-        names = arguments.suite or ["batch_norm"]
-        return {name: SUITES[name] for name in (SUITES if "all" in names else names)}
-    if arguments.suite:
-        raise ValueError("Give a model or --suite, not both.")
-    path = arguments.model.expanduser()
-    model = models.uncompiled(path, arguments.imports, arguments.accept)
-    shapes = _input_shapes(path, getattr(model, "inputs", None) or [], arguments.shape)
-    options = {
-        "path": str(path),
-        "shapes": shapes,
-        "imports": arguments.imports,
-        "accept": arguments.accept,
-    }
-    cases = [
-        Case("model", shapes[0], options, "training step"),
-        Case("model", shapes[0], options | {"inference": "predict"}, "predict"),
-    ]
-    return {"model": Suite(path.name, ("stock",), cases)}
-
-
-def _input_shapes(
-    path: Path, inputs: list[keras.KerasTensor], given: list[tuple[int, ...]] | None
-) -> list[tuple[int, ...]]:
-    if any(x.dtype == "string" for x in inputs):
-        raise ValueError(
-            f"{path} takes strings, which cannot be timed. Save the part after its text layers."
+    if arguments.model is not None:
+        if arguments.suite:
+            raise ValueError("Give a model or --suite, not both.")
+        return {"model": users_model.suite(arguments)}
+    if not Path("benchmarks/suites/__init__.py").is_file():
+        raise FileNotFoundError(
+            "The suites are not installed with the package. Run this at the top of its checkout, "
+            "or give a .keras file to time."
         )
-    if not given:
-        if not inputs or any(None in x.shape[1:] for x in inputs):
-            raise ValueError(f"{path} does not fix the size of its inputs. Give them with --shape.")
-        return [(x.shape[0] or 32, *x.shape[1:]) for x in inputs]
-    if inputs and (len(given) != len(inputs) or not all(map(_fits, given, inputs))):
-        wanted = " ".join(
-            "x".join([str(x.shape[0] or 32), *(str(n or "N") for n in x.shape[1:])]) for x in inputs
-        )
-        raise ValueError(
-            f"--shape must fit each input of {path}, with the batch first: such as {wanted}."
-        )
-    return given
+    known = runpy.run_path("benchmarks/suites/__init__.py")["SUITES"]
+    names = arguments.suite or ["batch_norm"]
+    if unknown := [name for name in names if name not in (*known, "all")]:
+        raise ValueError(f"--suite: there is no {unknown[0]}. Choose from {', '.join(known)}.")
+    return {name: known[name] for name in (known if "all" in names else names)}
 
 
-def _fits(shape: tuple[int, ...], x: keras.KerasTensor) -> bool:
-    return len(shape) == len(x.shape) and all(
-        fixed in (size, None) for size, fixed in zip(shape, x.shape)
-    )
+def _peers(suites: dict[str, Suite], wanted: list[str] | None, text: TextIO) -> set[Peer]:
+    """Those that are asked for, and installed."""
+    known = {peer.name: peer for suite in suites.values() for peer in suite.peers}
+    if unknown := [name for name in wanted or () if name not in known]:
+        raise ValueError(f"--peers: there is no {unknown[0]} here. Choose from {', '.join(known)}.")
+    peers = set()
+    for peer in map(known.__getitem__, wanted or known):
+        if importlib.util.find_spec(peer.package or "keras"):
+            peers.add(peer)
+        else:
+            print(f"Without {peer.name}: install {peer.package} to compare with it.", file=text)
+    return peers
 
 
 def machine() -> dict[str, Any]:

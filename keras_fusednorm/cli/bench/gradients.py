@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-Step = Callable[[], Any]
+Step = Callable[[], Any]  # It returns when the work is done, on a GPU too.
 
 
 def random(backend: str, shape: Any, dtype: Any) -> Any:

@@ -3,24 +3,26 @@
 import statistics
 from typing import Any
 
-from keras_fusednorm.cli.bench.suites import NOT_RIVALS, STANDALONE
+from keras_fusednorm.cli.bench.cases import Suite
 from keras_fusednorm.printing import table
 
 Rows = list[dict[str, Any]]
 
 
-def summary(title: str, rows: Rows, backends: list[str]) -> dict[str, Any]:
+def summary(suite: Suite, rows: Rows, backends: list[str]) -> dict[str, Any]:
     """The first back end's results stand at the top level too."""
-    views = {name: _seen_from(rows, name, len(backends) > 1) for name in backends}
+    views = {name: _seen_from(suite, rows, name, len(backends) > 1) for name in backends}
     each = {name: {"rows": seen, "speedup": ratios(seen, "ms")} for name, seen in views.items()}
-    return {"title": title, **each[backends[0]], "backends": each}
+    return {"title": suite.title, **each[backends[0]], "backends": each}
 
 
-def _seen_from(rows: Rows, backend: str, with_fastest: bool) -> Rows:
+def _seen_from(suite: Suite, rows: Rows, backend: str, with_fastest: bool) -> Rows:
+    everywhere = {peer.name for peer in suite.peers if peer.package}
+    rival_names = {peer.name for peer in suite.peers if peer.is_rival}
     seen = []
     for row in rows:
-        results = {n: r for (n, b), r in row["results"].items() if b == backend or n in STANDALONE}
-        rivals = [result for (name, _), result in row["results"].items() if name not in NOT_RIVALS]
+        results = {n: r for (n, b), r in row["results"].items() if b == backend or n in everywhere}
+        rivals = [result for (name, _), result in row["results"].items() if name in rival_names]
         if with_fastest and rivals:
             results["fastest"] = {"ms": min(result["ms"] for result in rivals)}
         seen.append({"case": row["case"], "results": results})

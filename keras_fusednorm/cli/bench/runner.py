@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from keras_fusednorm.backend import backend
-from keras_fusednorm.cli.bench.suites import BACKENDS, ONLY_ON, STANDALONE, Case, Suite
+from keras_fusednorm.cli.bench.cases import OURS, Case, Peer, Suite
 
 ROUND_SECONDS = 0.25
 # Without these, page faults make JAX and PyTorch look slow.
@@ -27,15 +27,16 @@ class Contender(NamedTuple):
     backend: str
 
 
-def contenders(backends: list[str], peers: list[str]) -> list[Contender]:
-    on_keras = ["fused", *(peer for peer in peers if peer not in STANDALONE)]
-    found = [Contender(n, b) for b in backends for n in on_keras if b in ONLY_ON.get(n, BACKENDS)]
-    homes = {"keras2": "tensorflow", "pytorch": "torch", "onnxruntime": "tensorflow"}
-    return found + [Contender(peer, homes[peer]) for peer in peers if peer in STANDALONE]
+def contenders(backends: list[str], peers: list[Peer]) -> list[Contender]:
+    on_keras = [peer for peer in (Peer(OURS), *peers) if not peer.package]
+    found = [Contender(p.name, name) for name in backends for p in on_keras if name in p.backends]
+    return found + [Contender(peer.name, peer.backends[0]) for peer in peers if peer.package]
 
 
 class Worker:
-    def __init__(self, contender: Contender, stack: contextlib.ExitStack, **variables: str) -> None:
+    def __init__(
+        self, module: str, contender: Contender, stack: contextlib.ExitStack, **variables: str
+    ) -> None:
         self.contender = contender
         environment = {
             **os.environ, **variables, **_SHARE_A_GPU,
@@ -43,8 +44,9 @@ class Worker:
             "KERAS_BACKEND": contender.backend,
         }  # fmt: skip
         self._log = stack.enter_context(tempfile.TemporaryFile("w+"))  # noqa: SIM115
+        arguments = [module, *contender, str(backend.threads())]
         self._process: Any = subprocess.Popen(
-            [sys.executable, "-m", f"{__package__}.worker", *contender, str(backend.threads())],
+            [sys.executable, "-m", f"{__package__}.worker", *arguments],
             stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log,
             env=environment, text=True,
         )  # fmt: skip
@@ -71,11 +73,11 @@ def measure(suite: Suite, entrants: list[Contender], rounds: int) -> Iterator[di
     """For each case: every contender's median and spread over the rounds."""
     counted = [c for c in entrants if suite.memory and c.backend == "tensorflow"]
     with contextlib.ExitStack() as stack:
-        workers = [Worker(contender, stack) for contender in entrants]
+        workers = [Worker(suite.module, contender, stack) for contender in entrants]
         for case in suite.cases:
             results = _times(case, workers, rounds)
             for contender in counted:
-                results[contender]["peak_mb"] = peak_bytes(case, contender) / 2**20
+                results[contender]["peak_mb"] = peak_bytes(suite, case, contender) / 2**20
             yield {"case": suite.label(case), "results": results}
 
 
@@ -94,9 +96,9 @@ def _times(case: Case, workers: list[Worker], rounds: int) -> dict[Contender, di
     }
 
 
-def peak_bytes(case: Case, contender: Contender) -> int:
+def peak_bytes(suite: Suite, case: Case, contender: Contender) -> int:
     """Taken in a new process, which holds nothing from an earlier case."""
     with contextlib.ExitStack() as stack:
-        worker = Worker(contender, stack, **_COUNT_MEMORY)
+        worker = Worker(suite.module, contender, stack, **_COUNT_MEMORY)
         worker.ask("prepare", dataclasses.asdict(case))
         return int(worker.ask("memory"))

@@ -4,34 +4,15 @@ It runs on one framework only, so that none carries another's threads or allocat
 """
 
 import gc
+import importlib
 import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from typing import Any
 
-from keras_fusednorm.cli.bench.suites import Case
-
-Step = Callable[[], Any]  # It returns when the work is done, on a GPU too.
-
-
-def prepare(contender: str, backend: str, threads: int, case: Case) -> Step:
-    if backend == "torch":
-        import torch
-
-        torch.set_num_threads(threads)
-    if contender == "pytorch":
-        from keras_fusednorm.cli.bench import in_pytorch
-
-        return in_pytorch.step(case)
-    if contender == "onnxruntime":
-        from keras_fusednorm.cli.bench import in_onnxruntime
-
-        return in_onnxruntime.step(case, threads)
-    from keras_fusednorm.cli.bench import in_keras
-
-    return in_keras.step(contender, backend, case)
+from keras_fusednorm.cli.bench.cases import Case
+from keras_fusednorm.cli.bench.gradients import Step
 
 
 def median_seconds(step: Step, duration: float) -> float:
@@ -55,8 +36,11 @@ def peak_bytes(step: Step) -> int:
     return int(tf.config.experimental.get_memory_info(device)["peak"])
 
 
-def serve(contender: str, backend: str, threads: str) -> None:
+def serve(module: str, contender: str, backend: str, threads: str) -> None:
     replies, sys.stdout = sys.stdout, sys.stderr
+    if backend == "torch":
+        importlib.import_module("torch").set_num_threads(int(threads))
+    prepare = importlib.import_module(module).step
     step: Any = None
     for line in sys.stdin:
         command, arguments = json.loads(line)

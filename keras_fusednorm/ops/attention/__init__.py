@@ -10,6 +10,7 @@ from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.engines.base import Engine
 from keras_fusednorm.ops import arguments
 from keras_fusednorm.ops.attention.op import Attention
+from keras_fusednorm.ops.dropout.op import choose
 
 
 @backend.untraced
@@ -91,7 +92,7 @@ def attend(engine: Engine, op: Attention, tensors: Tensors, seed: Any) -> Tensor
     if op.rate:
         batch, length, heads, _ = ops.shape(tensors["query"])
         shape = (batch, heads, length, ops.shape(tensors["key"])[1])
-        tensors["kept"] = backend.kept(shape, arguments.dtype_of(tensors["query"]), op.rate, seed)
+        tensors["kept"] = choose(engine, shape, arguments.dtype_of(tensors["query"]), op.rate, seed)
     if "bias" in tensors and None in tuple(tensors["bias"].shape):
         # Its gradient is summed over the axes of size 1, so those have to be known.
         batch, length, heads, _ = ops.shape(tensors["query"])

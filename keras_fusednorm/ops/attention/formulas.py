@@ -7,7 +7,7 @@ from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops.arguments import as_tensor, dtype_of
 from keras_fusednorm.ops.attention.settings import AttentionSettings
-from keras_fusednorm.ops.dropout import Dropout
+from keras_fusednorm.ops.dropout.formulas import dropped
 
 _HIDDEN = -1e38  # An infinity would give NaN where a query sees no key.
 
@@ -31,7 +31,7 @@ def forward(op: AttentionSettings, tensors: Tensors, wanted: Names, style: Style
     if seen is not None and not op.averages:
         weights = ops.where(seen, weights, as_tensor(0, dtype))
     if "kept" in tensors:
-        weights = Dropout(tensors["kept"], op.rate).apply(weights)
+        weights = dropped(weights, tensors["kept"], op.rate)
     return {"y": as_tensor(ops.einsum("bhts,bshd->bthd", weights, value), given)}
 
 

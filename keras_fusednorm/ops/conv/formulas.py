@@ -18,10 +18,10 @@ def forward(chain: ConvSettings, tensors: Tensors, wanted: Names, style: Style) 
         return (ops.conv_transpose if chain.transposed else ops.conv)(
             x,
             kernel,
-            strides=(chain.rows.stride, chain.columns.stride),
+            strides=tuple(window.stride for window in chain.windows.values()),
             padding="same" if chain.same else "valid",
             data_format="channels_last",
-            dilation_rate=(chain.rows.dilation, chain.columns.dilation),
+            dilation_rate=tuple(window.dilation for window in chain.windows.values()),
         )
 
     return around(chain, convolve, tensors, style)

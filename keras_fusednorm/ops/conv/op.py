@@ -30,12 +30,12 @@ class Conv(ConvSettings):
     def why_slower(self, use: Use) -> str | None:
         shape, kernel = use.shape, use.kernel
         is_dense = all(each.stride == each.dilation == 1 for each in (self.rows, self.columns))
-        saves_work = self.winograd and is_dense and tuple(kernel[:2]) in _WINOGRADS_SIZES
+        saves_work = self.winograd and is_dense and tuple(kernel[-4:-2]) in _WINOGRADS_SIZES
         if why := processor.why_slower(use, is_plain_product=not saves_work):
             return why
-        if self.groups > 1 and min(kernel[2], kernel[3] // self.groups) < _NARROWEST_GROUP:
+        if self.groups > 1 and min(kernel[-2], kernel[-1] // self.groups) < _NARROWEST_GROUP:
             return "the framework is faster on groups this narrow"
-        sizes = (shape if self.transposed else self.output_shape(shape, kernel))[1:3]
+        sizes = (shape if self.transposed else self.output_shape(shape, kernel))[1:-1]
         if None not in sizes and math.prod([*sizes, *kernel]) < _LEAST_WORK:
             return "the framework is as fast on one this small"
         return None

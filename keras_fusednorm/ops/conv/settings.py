@@ -15,13 +15,13 @@ class ConvSettings(Windowed):
 
     def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
         if not self.transposed:
-            return shape[0], *self.output_sizes(shape, kernel), kernel[3]
+            return shape[0], *self.output_sizes(shape, kernel), kernel[-1]
         sizes = []
-        for size, taps, window in zip(shape[1:3], kernel, (self.rows, self.columns)):
+        for size, taps, window in zip(shape[1:-1], kernel, self.windows.values()):
             span = (taps - 1) * window.dilation + 1
             overhang = 0 if self.same else max(span - window.stride, 0)
             sizes.append(None if size is None else size * window.stride + overhang)
-        return shape[0], *sizes, kernel[2]
+        return shape[0], *sizes, kernel[-2]
 
     @property
     def saves(self) -> Names:

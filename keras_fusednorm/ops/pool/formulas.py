@@ -12,7 +12,7 @@ from keras_fusednorm.ops.windows.formulas import around
 def forward(chain: PoolSettings, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     def pool(x: Tensor, dtype: str) -> Tensor:
         function = ops.max_pool if chain.is_max else ops.average_pool
-        strides = (chain.rows.stride, chain.columns.stride)
+        strides = tuple(window.stride for window in chain.windows.values())
         return function(x, chain.size, strides, "same" if chain.same else "valid", "channels_last")
 
     return around(chain, pool, tensors, style)

@@ -25,7 +25,7 @@ def backward(chain: PoolSettings, tensors: Tensors, wanted: Names) -> Tensors:
 
 
 def _settings(chain: PoolSettings, x: Tensor) -> dict[str, float]:
-    strides = (chain.rows.stride, chain.columns.stride)
+    strides = tuple(window.stride for window in chain.windows.values())
     of_nan = backend.max_pool_of_nan(chain.size, strides, dtype_of(x)) if chain.is_max else 0
-    own = {"row_taps": chain.size[0], "column_taps": chain.size[1], "max": chain.is_max}
-    return shared.settings_of(chain) | own | {"of_nan": of_nan}
+    taps = dict(zip(("column_taps", "row_taps", "slice_taps"), chain.size[::-1]))
+    return shared.settings_of(chain) | taps | {"max": chain.is_max, "of_nan": of_nan}

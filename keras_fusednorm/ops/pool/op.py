@@ -29,7 +29,7 @@ class Pool(PoolSettings):
             return why
         if None not in shape[1:] and math.prod(shape[1:]) < _LEAST_VALUES:
             return "the framework is as fast on one this small"
-        if shape[3] < 8:
+        if shape[-1] < 8:
             return "the framework is faster on so few channels"
         # Backward finds a maximum again for each tile of the input that its window overlaps.
         if max(self.size) > 5:

@@ -13,4 +13,4 @@ class PoolSettings(Windowed):
     is_max: bool = True
 
     def output_shape(self, shape: Shape, kernel: Shape = ()) -> Shape:
-        return shape[0], *self.output_sizes(shape, self.size), shape[3]
+        return shape[0], *self.output_sizes(shape, self.size), shape[-1]

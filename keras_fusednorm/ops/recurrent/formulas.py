@@ -33,9 +33,7 @@ def forward(op: RecurrenceSettings, tensors: Tensors, wanted: Names, style: Styl
     def cell(a: Tensor, h: Tensor, c: Tensor = None) -> list[Tensor]:
         b = h @ recurrent_kernel
         if op.mode == "lstm":
-            i, f, g, o = ops.split(a + b, 4, 1)
-            c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
-            return [ops.sigmoid(o) * ops.tanh(c), c]
+            return lstm_cell(a + b, c)
         if op.mode == "gru":
             (*a_gates, a_n), (*b_gates, b_n) = ops.split(a, 3, 1), ops.split(b + bias_b, 3, 1)
             gates = [ops.sigmoid(first + second) for first, second in zip(a_gates, b_gates)]
@@ -55,6 +53,12 @@ def forward(op: RecurrenceSettings, tensors: Tensors, wanted: Names, style: Styl
     y = ops.transpose(y, (1, 0, 2))
     results = {"y": ops.flip(y, 1) if op.reverse else y, **dict(zip(op.states, states))}
     return {name: as_tensor(result, given) for name, result in results.items()}
+
+
+def lstm_cell(gates: Tensor, c: Tensor) -> list[Tensor]:
+    i, f, g, o = ops.split(gates, 4, -1)
+    c = ops.sigmoid(f) * c + ops.sigmoid(i) * ops.tanh(g)
+    return [ops.sigmoid(o) * ops.tanh(c), c]
 
 
 def first_states(op: RecurrenceSettings, tensors: Tensors, x: Tensor) -> list[Tensor]:

@@ -23,7 +23,7 @@ from keras_fusednorm.backend import Tensor, Tensors, backend
 from keras_fusednorm.backend.base import Names
 from keras_fusednorm.engines.base import Style
 from keras_fusednorm.ops.arguments import as_tensor, at_least_float32, dtype_of
-from keras_fusednorm.ops.dropout import Dropout
+from keras_fusednorm.ops.dropout.formulas import dropped
 from keras_fusednorm.ops.norm import moments
 from keras_fusednorm.ops.row_norm.settings import RowSettings
 
@@ -78,7 +78,7 @@ def backward(norm: RowSettings, tensors: Tensors, wanted: Names, style: Style) -
 
 
 def _dropped(norm: RowSettings, tensors: Tensors, x: Tensor) -> Tensor:
-    return Dropout(tensors["kept"], norm.rate).apply(x) if "kept" in tensors else x
+    return dropped(x, tensors["kept"], norm.rate) if "kept" in tensors else x
 
 
 def _rows(norm: RowSettings, tensor: Tensor, style: Style) -> Tensor:

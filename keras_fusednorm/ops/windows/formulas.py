@@ -31,7 +31,7 @@ def around(
         return found["y"]
 
     x = through(chain.before, as_tensor(tensors["x"], dtype))
-    windows = (chain.rows, chain.columns)
+    windows = chain.windows.values()
     if any(w.before or w.after for w in windows):
         x = ops.pad(x, [(0, 0), *((w.before, w.after) for w in windows), (0, 0)])
     x = middle(x, dtype)

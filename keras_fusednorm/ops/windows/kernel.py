@@ -110,7 +110,8 @@ def settings_of(chain: Windowed) -> dict[str, float]:
     for stage in (chain.before, chain.after):
         if stage.norm:
             settings[f"{stage.prefix}epsilon"] = stage.norm.epsilon
-    for axis, (stride, dilation, before, after) in (("row", chain.rows), ("column", chain.columns)):
+    for name, (stride, dilation, before, after) in chain.windows.items():
+        axis = name.removesuffix("s")
         settings |= {
             f"{axis}_stride": stride,
             f"{axis}_dilation": dilation,

@@ -1,7 +1,7 @@
 """The constants of an op that moves a window over images, with a stage on either side of it.
 
-Its inputs are `x` of shape (images, rows, columns, channels), and perhaps `kernel` and `bias`. The
-norm before it has its inputs and results under the prefix `in_`, and the one after under `out_`.
+Its inputs are `x`, a batch of images or volumes with channels last, and any `kernel` and `bias`.
+The norm before it has its tensors under the prefix `in_`, and the one after under `out_`.
 """
 
 import dataclasses
@@ -84,22 +84,28 @@ class Windowed(Op):
     before: Stage = dataclasses.field(default_factory=lambda: Stage("in_"))
     after: Stage = dataclasses.field(default_factory=lambda: Stage("out_"))
     measures: bool = False  # Whether it also gives y's moments, for a batch norm that runs later.
+    slices: Window | None = None  # For volumes, which have one more axis before the rows.
+
+    @property
+    def windows(self) -> dict[str, Window]:
+        """By the name of its field, that of each spatial axis."""
+        found = {"slices": self.slices, "rows": self.rows, "columns": self.columns}
+        return {name: window for name, window in found.items() if window is not None}
 
     def output_shape(self, shape: Shape, kernel: Shape) -> Shape:
         raise NotImplementedError
 
     def padded(self, padding: Sequence[Sequence[int]]) -> "Windowed":
         """With more zeros before and after each of the last spatial axes."""
-        zeros = [(0, 0), (0, 0), *padding][-2:]
-        rows, columns = (
-            window._replace(before=window.before + before, after=window.after + after)
-            for window, (before, after) in zip((self.rows, self.columns), zeros)
-        )
-        return dataclasses.replace(self, rows=rows, columns=columns)
+        changed = {
+            name: window._replace(before=window.before + before, after=window.after + after)
+            for (name, window), (before, after) in zip([*self.windows.items()][::-1], padding[::-1])
+        }
+        return dataclasses.replace(self, **changed)  # type: ignore[arg-type]
 
     def output_sizes(self, shape: Shape, taps: Shape) -> list[int | None]:
         sizes = []
-        for size, count, window in zip(shape[1:3], taps, (self.rows, self.columns)):
+        for size, count, window in zip(shape[1:-1], taps, self.windows.values()):
             reach = 0 if self.same else (count - 1) * window.dilation
             zeros = window.before + window.after
             sizes.append(None if size is None else (size + zeros - reach - 1) // window.stride + 1)

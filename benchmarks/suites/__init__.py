@@ -1,58 +1,28 @@
 """What is measured, and against whom."""
 
-import dataclasses
 from typing import Any
 
-Shape = tuple[int, ...]
+from keras_fusednorm.cli.bench.cases import STOCK, Case, Peer, Suite
 
-BACKENDS = ("tensorflow", "jax", "torch")
-# The package that a peer needs beside this one's dependencies.
-REQUIRES = {"keras2": "tf_keras", "pytorch": "torch", "onnxruntime": "onnxruntime"}
-# Peers that are no Keras 3, and so run once however many back ends there are.
-STANDALONE = ("keras2", "pytorch", "onnxruntime")
-ONLY_ON = {
-    "stock-jit": ("tensorflow",),
-    "tf.nn.lrn": ("tensorflow",),
-    "fused-xla": ("tensorflow", "jax"),
-}
-# Other ways to use this package, and the limit that it works toward. None is a rival.
-NOT_RIVALS = ("fused", "fused-xla", "accelerate", "fuse", "functional", "no-norm")
 RECURRENT = ("lstm", "gru")
 DEPTH = 4  # Of the other layers' stacks, so that one call's overhead does not decide.
 
-
-@dataclasses.dataclass(frozen=True)
-class Case:
-    kind: str  # A kind of layer, or "model".
-    shape: Shape
-    options: dict[str, Any] = dataclasses.field(default_factory=dict)
-    title: str = ""
-
-    @property
-    def input_shape(self) -> Shape:
-        return self.shape[:3] if self.kind in RECURRENT else self.shape
-
-    @property
-    def window(self) -> int:
-        return int(self.options.get("window", "3x3").partition("x")[0])
-
-    @property
-    def label(self) -> str:
-        words = [key if value is True else str(value) for key, value in self.options.items()]
-        return " ".join([*([self.title] if self.title else words), "x".join(map(str, self.shape))])
+PYTORCH = Peer("pytorch", ("torch",), "torch")
+KERAS2 = Peer("keras2", ("tensorflow",), "tf_keras")
+ONNX = Peer("onnxruntime", ("tensorflow",), "onnxruntime")
+STOCK_JIT, TF_LRN = Peer("stock-jit", ("tensorflow",)), Peer("tf.nn.lrn", ("tensorflow",))
+XLA = Peer("fused-xla", ("tensorflow", "jax"), is_rival=False)
+ACCELERATE, FUSE, FUNCTIONAL, NO_NORM = (
+    Peer(name, is_rival=False) for name in ("accelerate", "fuse", "functional", "no-norm")
+)
 
 
-@dataclasses.dataclass(frozen=True)
-class Suite:
-    title: str
-    peers: tuple[str, ...]
-    cases: list[Case]
-    backends: tuple[str, ...] = BACKENDS
-    memory: bool = False  # Whether to count TensorFlow's peak memory too.
+def input_shape(case: Case) -> tuple[int, ...]:
+    return tuple(case.shape[:3] if case.kind in RECURRENT else case.shape)
 
-    def label(self, case: Case) -> str:
-        mixed = len({other.kind for other in self.cases}) > 1
-        return f"{case.kind} {case.label}" if mixed else case.label
+
+def window(case: Case) -> int:
+    return int(case.options.get("window", "3x3").partition("x")[0])
 
 
 def _cases(kind: str, shapes: list[Any], **options: Any) -> list[Case]:
@@ -83,7 +53,11 @@ _SERVED = {
     "MobileNetV2": (1, 224, 224, 3), "ResNet50": (1, 224, 224, 3),
     "EfficientNetB0": (16, 224, 224, 3), "CIFAR": (64, 32, 32, 3),
 }  # fmt: skip
-_NORM_PEERS = ("stock", "stock-jit", "keras2", "pytorch", "fused-xla")
+_TOKENS = {"text": (32, 500), "recommender": (256, 2), "language": (16, 64), "fine-tuning": (8, 64)}
+_VOLUMES = {"scan": (2, 64, 64, 32, 1), "frames": (4, 10, 32, 32, 1)}
+_SUBCLASSED = {"inverted_residual": (32, 48, 48, 3), "inverted_residual_by_ops": (32, 48, 48, 3)}
+_SMALL = {"dense": (32, 20), "MNIST": (8, 28, 28, 1), "transformer": (1, 32, 32, 3)}
+_NORM_PEERS = (STOCK, STOCK_JIT, KERAS2, PYTORCH, XLA)
 
 SUITES = {
     "batch_norm": Suite("batch norm + ReLU", _NORM_PEERS, _cases("batch_norm", _BATCH_NORM)),
@@ -92,78 +66,109 @@ SUITES = {
         _NORM_PEERS,
         _cases("group_norm", [(8, 64, 64, 128), (8, 32, 32, 320), (2, 128, 128, 128)]),
     ),
-    "lrn": Suite("LRN", ("tf.nn.lrn", "pytorch", "fused-xla"), _cases("lrn", [(32, 27, 27, 256)])),
+    "lrn": Suite("LRN", (TF_LRN, PYTORCH, XLA), _cases("lrn", [(32, 27, 27, 256)])),
     "layer_norm": Suite(
         "layer norm",
-        ("stock", "pytorch", "fused-xla"),
+        (STOCK, PYTORCH, XLA),
         _cases("layer_norm", [(32, 128, 768), (8, 197, 384), (32, 56, 56, 96), (4, 512, 4096)]),
     ),
     "rms_norm": Suite(
         "RMS norm",
-        ("stock", "pytorch", "fused-xla"),
+        (STOCK, PYTORCH, XLA),
         _cases("rms_norm", [(32, 128, 768), (4, 512, 4096)]),
     ),
     "depthwise": Suite(
         "depthwise 3x3 + batch norm + ReLU6",
-        ("stock", "pytorch"),
+        (STOCK, PYTORCH),
         _cases("depthwise", [(32, 48, 48, 32), (32, 24, 24, 144), (32, 6, 6, 576)]),
     ),
     **{
         kind: Suite(
             f"{kind.upper()} (batch, time, inputs, units)",
-            ("stock", "pytorch", "accelerate"),
+            (STOCK, PYTORCH, ACCELERATE),
             _cases(kind, _SEQUENCES),
         )
         for kind in RECURRENT
     },
     "everyday": Suite(
         "whole training step, everyday networks",
-        ("stock", "pytorch"),
+        (STOCK, PYTORCH),
         _networks(_EVERYDAY),
         memory=True,
     ),
     "mobile": Suite(
         "whole training step, mobile networks",
-        ("stock", "pytorch"),
+        (STOCK, PYTORCH),
         _models("MobileNetV2", "EfficientNetB0"),
         memory=True,
     ),
     "encoders": Suite(
         "whole training step, transformer encoders",
-        ("stock", "pytorch"),
+        (STOCK, PYTORCH),
         _networks({"BERT-like": (16, 128, 256), "long": (4, 1024, 128)}),
         memory=True,
     ),
+    "tokens": Suite(
+        "whole training step, on tokens", (STOCK, PYTORCH), _networks(_TOKENS), memory=True
+    ),
+    "volumes": Suite(
+        "whole training step, on volumes", (STOCK, PYTORCH), _networks(_VOLUMES), memory=True
+    ),
+    "mixed": Suite(
+        "whole training step, under a mixed policy",
+        (STOCK,),
+        [
+            *_networks({"CIFAR": (64, 32, 32, 3)}, policy="mixed_bfloat16"),
+            *_networks({"MNIST": (128, 28, 28, 1)}, policy="mixed_float16"),
+            *_networks({"BERT-like": (4, 128, 256)}, policy="mixed_bfloat16"),
+        ],
+        backends=("tensorflow",),
+        memory=True,
+    ),
+    "small": Suite(
+        "small models", (STOCK,), [*_networks(_SMALL), *_networks(_SMALL, inference="predict")]
+    ),
+    "keras_hub": Suite(
+        "keras_hub's GPT-2, with four blocks of width 256",
+        (STOCK,),
+        [Case("generate", (1, 32)), Case("lora", (4, 64))],
+        package="keras_hub",
+    ),
     "tabular": Suite(
         "whole training step, a dense network",
-        ("stock", "pytorch"),
+        (STOCK, PYTORCH),
         _networks({"tabular": (256, 100)}),
     ),
     "models": Suite(
         "whole training step",
-        ("stock", "pytorch", "fuse", "no-norm"),
+        (STOCK, PYTORCH, FUSE, NO_NORM),
         _models("transformer"),
         memory=True,
     ),
     "subclassed": Suite(
         "whole training step, a subclassed model",
-        ("stock", "pytorch", "functional"),
-        [Case("model", (32, 48, 48, 3), {"name": "inverted_residual"})],
+        (STOCK, PYTORCH, FUNCTIONAL),
+        _networks(_SUBCLASSED),
     ),
-    "convnext": Suite("whole training step", ("stock", "pytorch"), _models("ConvNeXtTiny")),
+    "convnext": Suite("whole training step", (STOCK, PYTORCH), _models("ConvNeXtTiny")),
     "more_mobile": Suite(
         "whole training step, other mobile networks",
-        ("stock",),
+        (STOCK,),
         _models("MobileNet", "MobileNetV3Small", "Xception"),
     ),
     "predict": Suite(
         "`predict`, whole models",
-        ("stock", "onnxruntime"),
+        (STOCK, ONNX),
         _networks(_SERVED, inference="predict"),
+    ),
+    "sentence": Suite(
+        "`predict`, all-MiniLM-L6-v2",
+        (STOCK, ONNX),
+        _networks({"MiniLM": (1, 24)}, inference="predict"),
     ),
     "more_predict": Suite(
         "`predict`, small images",
-        ("stock",),
+        (STOCK,),
         [
             case
             for batch in (1, 32)
@@ -175,7 +180,7 @@ SUITES = {
     ),
     "variants": Suite(
         "batch norm + ReLU, used in other ways",
-        ("stock", "pytorch"),
+        (STOCK, PYTORCH),
         [
             *_cases("batch_norm", [(32, 256, 28, 28), (32, 512, 7, 7)], channels_first=True),
             Case("batch_norm", _IMAGES, {"residual": True}),
@@ -185,12 +190,12 @@ SUITES = {
     ),
     "awkward": Suite(
         "batch norm + ReLU on awkward shapes",
-        ("stock", "keras2", "pytorch"),
+        (STOCK, KERAS2, PYTORCH),
         _cases("batch_norm", _AWKWARD),
     ),
     "awkward_others": Suite(
         "the other layers on awkward shapes",
-        ("stock", "pytorch"),
+        (STOCK, PYTORCH),
         [
             *_cases("group_norm", [(1, 63, 65, 96), (16, 7, 7, 1280), (4096, 64)]),
             *_cases("layer_norm", [(65536, 3), (3, 77, 1000), (2, 200000)]),
@@ -203,7 +208,7 @@ SUITES = {
     ),
     "eager": Suite(
         "small tensors in eager mode",
-        ("stock",),
+        (STOCK,),
         [
             *_cases("batch_norm", [(2, 4), (8, 8, 8, 16)], eager=True),
             *_cases("group_norm", [(2, 4, 4, 32)], eager=True),
@@ -213,7 +218,7 @@ SUITES = {
     ),
     "inference": Suite(
         "inference, in `predict` and in the standard ops of an exported graph",
-        ("stock",),
+        (STOCK,),
         [
             Case(kind, shape, {"inference": how})
             for how in ("predict", "exported")

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 from keras import layers
 
-from keras_fusednorm.cli.bench.suites import Shape
+from keras_fusednorm.cli.bench.cases import Shape
 
 
 def transformer(shape: Shape) -> keras.Model:
@@ -23,15 +23,40 @@ def transformer(shape: Shape) -> keras.Model:
 
 
 def encoder(shape: Shape, blocks: int, hidden: int, dropout: float) -> keras.Model:
-    """Post-norm blocks with four heads."""
     x = sequences = keras.Input(shape)
-    width = shape[-1]
     for _ in range(blocks):
-        y = layers.MultiHeadAttention(4, width // 4, dropout=dropout)(x, x)
-        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(y)]))
-        y = layers.Dense(width)(layers.Dense(hidden, "gelu")(x))
-        x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(y)]))
+        x = post_norm_block(x, 4, hidden, dropout)
     return keras.Model(sequences, _head(layers.GlobalAveragePooling1D()(x)))
+
+
+def post_norm_block(x: Any, heads: int, hidden: int, dropout: float, **masks: Any) -> Any:
+    width = x.shape[-1]
+    y = layers.MultiHeadAttention(heads, width // heads, dropout=dropout)(x, x, **masks)
+    x = layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(y)]))
+    y = layers.Dense(width)(layers.Dense(hidden, "gelu")(x))
+    return layers.LayerNormalization()(layers.Add()([x, layers.Dropout(dropout)(y)]))
+
+
+def dense(shape: Shape) -> keras.Model:
+    rows = keras.Input(shape)
+    return keras.Model(rows, _head(layers.Dense(64, "relu")(layers.Dense(64, "relu")(rows))))
+
+
+def scan(shape: Shape) -> keras.Model:
+    x = volumes = keras.Input(shape)
+    for width in (16, 32, 64):
+        x = layers.BatchNormalization()(layers.Conv3D(width, 3, padding="same")(x))
+        x = layers.MaxPooling3D()(layers.ReLU()(x))
+    return keras.Model(volumes, layers.Dense(10)(layers.GlobalAveragePooling3D()(x)))
+
+
+def frames(shape: Shape) -> keras.Model:
+    """It gives a logit for each pixel of each frame."""
+    x = clips = keras.Input(shape)
+    for _ in range(2):
+        x = layers.ConvLSTM2D(32, 3, padding="same", return_sequences=True)(x)
+        x = layers.BatchNormalization()(x)
+    return keras.Model(clips, layers.Dense(1)(x))
 
 
 def tabular(shape: Shape) -> keras.Model:
@@ -103,6 +128,9 @@ GRAPHS: dict[str, Callable[[Shape], keras.Model]] = {
     "BERT-like": lambda shape: encoder(shape, blocks=4, hidden=1024, dropout=0.1),
     "long": lambda shape: encoder(shape, blocks=2, hidden=512, dropout=0.0),
     "tabular": tabular,
+    "dense": dense,
+    "scan": scan,
+    "frames": frames,
     "transformer": transformer,
     "MNIST": mnist,
     "CIFAR": cifar,
@@ -112,9 +140,12 @@ GRAPHS: dict[str, Callable[[Shape], keras.Model]] = {
 }
 
 
-def inverted_residual(shape: Shape, functional: bool) -> keras.Model:
-    """A subclassed model of custom layers, or the same layers as one flat graph."""
-    model = InvertedResidualNetwork()
+def inverted_residual(shape: Shape, functional: bool, by_ops: bool = False) -> keras.Model:
+    """A subclassed model of custom layers, or the same layers as one flat graph.
+
+    With `by_ops`, it calls `keras.ops.relu` and `+` in place of layers.
+    """
+    model = InvertedResidualNetwork(by_ops)
     if not functional:
         model(keras.ops.zeros((1, *shape)))
         return model
@@ -126,10 +157,10 @@ def inverted_residual(shape: Shape, functional: bool) -> keras.Model:
 
 
 class Unit(keras.Layer):
-    def __init__(self, convolution: keras.Layer, is_linear: bool = False) -> None:
+    def __init__(self, convolution: keras.Layer, by_ops: bool, is_linear: bool = False) -> None:
         super().__init__()
         self.convolution, self.norm = convolution, layers.BatchNormalization()
-        self.relu = None if is_linear else layers.ReLU()
+        self.relu = None if is_linear else keras.ops.relu if by_ops else layers.ReLU()
 
     def build(self, shape: Shape) -> None:
         self.call(keras.KerasTensor(shape))
@@ -140,25 +171,26 @@ class Unit(keras.Layer):
 
 
 class Block(keras.Layer):
-    def __init__(self) -> None:
+    def __init__(self, by_ops: bool) -> None:
         super().__init__()
-        self.expand = Unit(layers.Conv2D(96, 1, use_bias=False))
-        self.depthwise = Unit(layers.DepthwiseConv2D(3, padding="same", use_bias=False))
-        self.project = Unit(layers.Conv2D(16, 1, use_bias=False), is_linear=True)
-        self.add = layers.Add()
+        self.expand = Unit(layers.Conv2D(96, 1, use_bias=False), by_ops)
+        self.depthwise = Unit(layers.DepthwiseConv2D(3, padding="same", use_bias=False), by_ops)
+        self.project = Unit(layers.Conv2D(16, 1, use_bias=False), by_ops, is_linear=True)
+        self.add = None if by_ops else layers.Add()
 
     def build(self, shape: Shape) -> None:
         self.call(keras.KerasTensor(shape))
 
     def call(self, x: Any) -> Any:
-        return self.add([x, self.project(self.depthwise(self.expand(x)))])
+        y = self.project(self.depthwise(self.expand(x)))
+        return x + y if self.add is None else self.add([x, y])
 
 
 class InvertedResidualNetwork(keras.Model):
-    def __init__(self) -> None:
+    def __init__(self, by_ops: bool) -> None:
         super().__init__()
-        self.stem = Unit(layers.Conv2D(16, 3, padding="same", use_bias=False))
-        self.blocks = [Block() for _ in range(4)]
+        self.stem = Unit(layers.Conv2D(16, 3, padding="same", use_bias=False), by_ops)
+        self.blocks = [Block(by_ops) for _ in range(4)]
         self.pool, self.head = layers.GlobalAveragePooling2D(), layers.Dense(10, "softmax")
 
     # Without the argument, `fit` would leave the norms in inference mode.

@@ -4,13 +4,19 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
+from benchmarks.suites import (
+    DEPTH,
+    RECURRENT,
+    batches,
+    input_shape,
+    networks,
+    token_networks,
+    window,
+)
 from keras_fusednorm import layers as ours
 from keras_fusednorm.chains.accelerate import accelerate
-from keras_fusednorm.cli import models
-from keras_fusednorm.cli.bench import gradients, networks
-from keras_fusednorm.cli.bench.suites import DEPTH, RECURRENT, Case
+from keras_fusednorm.cli.bench import gradients
+from keras_fusednorm.cli.bench.cases import Case
 from keras_fusednorm.rewrites.fuse import fuse
 
 
@@ -26,29 +32,28 @@ def step(contender: str, backend: str, case: Case) -> Callable[[], Any]:
     if has_stock_layers or contender in ("accelerate", "functional"):
         accelerate(model)
 
-    shapes = case.options.get("shapes", [case.input_shape])
-    dtypes = [x.dtype for x in getattr(model, "inputs", None) or ()] or ["float32"] * len(shapes)
-    xs = [gradients.random(backend, shape, dtype) for shape, dtype in zip(shapes, dtypes)]
-    x = keras.tree.pack_sequence_as(model.input, xs) if len(xs) > 1 else xs[0]
+    if case.kind == "model":
+        x = keras.ops.array(batches.inputs(case))
+    else:
+        x = gradients.random(backend, input_shape(case), model.inputs[0].dtype)
     if case.options.get("inference"):
         return gradients.inference(backend, model, x, case.options["inference"])
     if case.kind != "model":
         jit = contender == "stock-jit"
         return gradients.backward(backend, model, x, case.options.get("eager", False), jit)
-    if "path" in case.options:
-        y, loss = keras.tree.map_structure(keras.ops.zeros_like, model(x)), "mse"
-    elif case.options["name"] == "U-Net":
-        y, loss = keras.ops.ones((*case.shape[:3], 1)), "binary_crossentropy"
-    else:
-        y = keras.ops.convert_to_tensor(np.arange(case.shape[0], dtype="int32") % 10)
-        loss = "sparse_categorical_crossentropy"
-    model.compile(keras.optimizers.SGD(1e-4), loss)
-    return gradients.training(backend, model, x, y)
+    name, y = case.options["name"], batches.targets(case)
+    kind = "SparseCategoricalCrossentropy" if y.dtype == "int32" else "BinaryCrossentropy"
+    loss = getattr(keras.losses, kind)(
+        from_logits=name in (*token_networks.GRAPHS, "scan", "frames")
+    )
+    optimizer = keras.optimizers.AdamW if name == "fine-tuning" else keras.optimizers.Adam
+    model.compile(optimizer(1e-4), loss)
+    return gradients.training(backend, model, x, keras.ops.array(y))
 
 
 def _stack(keras: Any, contender: str, case: Case) -> Any:
     dtype = keras.mixed_precision.global_policy().compute_dtype
-    y = x = keras.Input(case.input_shape[1:], dtype=dtype)
+    y = x = keras.Input(input_shape(case)[1:], dtype=dtype)
     for _ in range(1 if case.kind in RECURRENT else DEPTH):
         fused = contender.startswith("fused") and case.kind != "depthwise"
         y = (
@@ -87,7 +92,7 @@ def _stock(keras: Any, case: Case, x: Any) -> Any:
     if case.kind == "group_norm":
         return layers.Activation("swish")(layers.GroupNormalization()(x))
     if case.kind == "depthwise":
-        y = layers.DepthwiseConv2D(case.window, padding="same", use_bias=False)(x)
+        y = layers.DepthwiseConv2D(window(case), padding="same", use_bias=False)(x)
         return layers.ReLU(6.0)(layers.BatchNormalization()(y))
     if case.kind == "lrn":
         import tensorflow as tf
@@ -99,12 +104,12 @@ def _stock(keras: Any, case: Case, x: Any) -> Any:
 
 
 def whole_model(keras: Any, contender: str, case: Case) -> Any:
-    if "path" in case.options:
-        return models.uncompiled(*(case.options[key] for key in ("path", "imports", "accept")))
-    if (name := case.options["name"]) in networks.GRAPHS:
-        model = networks.GRAPHS[name](case.shape[1:])
-    elif name == "inverted_residual":
-        model = networks.inverted_residual(case.shape[1:], contender == "functional")
+    name, graphs = case.options["name"], networks.GRAPHS | token_networks.GRAPHS
+    if name in graphs:
+        model = graphs[name](case.shape[1:])
+    elif name.startswith("inverted_residual"):
+        by_ops = name.endswith("by_ops") and contender != "functional"
+        model = networks.inverted_residual(case.shape[1:], contender == "functional", by_ops)
     else:
         model = getattr(keras.applications, name)(
             weights=None, input_shape=case.shape[1:], classes=10

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-_CLASSES = 10
+from benchmarks.suites.batches import CLASSES, ITEMS, USERS, VOCABULARIES
 
 
 class Residual(nn.Module):
@@ -47,7 +47,7 @@ def _conv_norm(inputs: int, outputs: int, size: int = 1, stride: int = 1, **opti
 
 
 def _head(width: int, *between: nn.Module) -> list[nn.Module]:
-    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), *between, nn.Linear(width, _CLASSES)]
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), *between, nn.Linear(width, CLASSES)]
 
 
 def _mobile(stages: list[tuple[int, ...]], activation: Any, gated: bool) -> nn.Module:
@@ -115,25 +115,100 @@ def _transformer() -> nn.Module:
         nn.Conv2d(3, 128, 8, 8), nn.Flatten(2), _Permute(0, 2, 1),
         *(nn.TransformerEncoderLayer(128, 2, 256, **options) for _ in range(4)),
         nn.LayerNorm(128), _Permute(0, 2, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten(),
-        nn.Linear(128, _CLASSES),
+        nn.Linear(128, CLASSES),
     )  # fmt: skip
 
 
-def _encoder(width: int, blocks: int, hidden: int, dropout: float) -> nn.Module:
-    def block() -> nn.Module:
-        layer: Any = nn.TransformerEncoderLayer(width, 4, hidden, dropout, "gelu", batch_first=True)
-        layer.dropout = nn.Identity()  # The Keras model has none between its dense layers.
-        return layer
+def _block(width: int, heads: int, hidden: int, dropout: float) -> nn.Module:
+    layer: Any = nn.TransformerEncoderLayer(width, heads, hidden, dropout, "gelu", batch_first=True)
+    layer.dropout = nn.Identity()  # The Keras model has none between its dense layers.
+    return layer
 
+
+def _encoder(width: int, blocks: int, hidden: int, dropout: float, heads: int = 4) -> nn.Module:
+    stack = [_block(width, heads, hidden, dropout) for _ in range(blocks)]
     pooling = [_Permute(0, 2, 1), nn.AdaptiveAvgPool1d(1), nn.Flatten()]
-    return nn.Sequential(*(block() for _ in range(blocks)), *pooling, nn.Linear(width, _CLASSES))
+    return nn.Sequential(*stack, *pooling, nn.Linear(width, CLASSES))
+
+
+def _text() -> nn.Module:
+    return nn.Sequential(
+        nn.Embedding(VOCABULARIES["text"], 128), nn.Dropout(0.5), _Permute(0, 2, 1),
+        nn.Conv1d(128, 128, 7, 3), nn.ReLU(True), nn.Conv1d(128, 128, 7, 3), nn.ReLU(True),
+        nn.AdaptiveMaxPool1d(1), nn.Flatten(),
+        nn.Linear(128, 128), nn.ReLU(True), nn.Dropout(0.5), nn.Linear(128, CLASSES),
+    )  # fmt: skip
+
+
+class _Recommender(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.users, self.items = nn.Embedding(USERS, 64), nn.Embedding(ITEMS, 64)
+        hidden = nn.Linear(128, 128), nn.ReLU(True), nn.Linear(128, 64), nn.ReLU(True)
+        self.head = nn.Sequential(*hidden, nn.Linear(64, CLASSES))
+
+    def forward(self, pairs: torch.Tensor) -> torch.Tensor:
+        return self.head(torch.cat([self.users(pairs[:, 0]), self.items(pairs[:, 1])], 1))
+
+
+class _LanguageModel(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(VOCABULARIES["language"], 128)
+        self.blocks = nn.ModuleList(_block(128, 4, 512, 0.0) for _ in range(2))
+        self.head = nn.Linear(128, VOCABULARIES["language"])
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        x = self.embedding(ids)
+        mask = nn.Transformer.generate_square_subsequent_mask(ids.shape[1], ids.device)
+        for block in self.blocks:
+            x = block(x, mask, is_causal=True)
+        return self.head(x).flatten(0, 1)
+
+
+def _fine_tuning() -> nn.Module:
+    encoder = _encoder(384, blocks=6, hidden=1536, dropout=0.1, heads=12)
+    return nn.Sequential(nn.Embedding(VOCABULARIES["fine-tuning"], 384), encoder)
+
+
+def _scan() -> nn.Module:
+    layers = []
+    for inputs, width in ((1, 16), (16, 32), (32, 64)):
+        convolution = nn.Conv3d(inputs, width, 3, padding=1)
+        layers += [convolution, nn.BatchNorm3d(width), nn.ReLU(True), nn.MaxPool3d(2)]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool3d(1), nn.Flatten(), nn.Linear(64, CLASSES))
+
+
+class _ConvLstm(nn.Module):
+    """With its batch norm. It takes (batch, time, channels, rows, columns)."""
+
+    def __init__(self, inputs: int, width: int) -> None:
+        super().__init__()
+        self.of_input = nn.Conv2d(inputs, 4 * width, 3, padding=1)
+        self.of_state = nn.Conv2d(width, 4 * width, 3, padding=1, bias=False)
+        self.norm = nn.BatchNorm2d(width)
+
+    def forward(self, clips: torch.Tensor) -> torch.Tensor:
+        h = c = clips.new_zeros(len(clips), *clips.shape[3:], self.norm.num_features).movedim(-1, 1)
+        states = []
+        for frame in clips.unbind(1):
+            i, f, g, o = (self.of_input(frame) + self.of_state(h)).chunk(4, 1)
+            c = f.sigmoid() * c + i.sigmoid() * g.tanh()
+            h = o.sigmoid() * c.tanh()
+            states.append(h)
+        return self.norm(torch.cat(states)).unflatten(0, (len(states), -1)).transpose(0, 1)
+
+
+def _frames() -> nn.Module:
+    stack = _ConvLstm(1, 32), _ConvLstm(32, 32)
+    return nn.Sequential(*stack, _Permute(0, 1, 3, 4, 2), nn.Linear(32, 1))
 
 
 def _tabular() -> nn.Module:
     layers = []
     for inputs in (100, 256, 256):
         layers += [nn.Linear(inputs, 256), nn.BatchNorm1d(256), nn.ReLU(True), nn.Dropout(0.3)]
-    return nn.Sequential(*layers, nn.Linear(256, _CLASSES))
+    return nn.Sequential(*layers, nn.Linear(256, CLASSES))
 
 
 def _inverted_residual() -> nn.Module:
@@ -158,7 +233,7 @@ def _mnist() -> nn.Module:
     return nn.Sequential(
         nn.Conv2d(1, 32, 3), nn.ReLU(True), nn.MaxPool2d(2),
         nn.Conv2d(32, 64, 3), nn.ReLU(True), nn.MaxPool2d(2),
-        nn.Flatten(), nn.Dropout(0.5), nn.Linear(1600, _CLASSES),
+        nn.Flatten(), nn.Dropout(0.5), nn.Linear(1600, CLASSES),
     )  # fmt: skip
 
 
@@ -166,7 +241,7 @@ def _cifar() -> nn.Module:
     layers = []
     for inputs, width in ((3, 32), (32, 64), (64, 128)):
         layers += [_units(inputs, width), nn.MaxPool2d(2), nn.Dropout(0.25)]
-    head = [nn.Flatten(), nn.Linear(2048, 128), nn.ReLU(True), nn.Linear(128, _CLASSES)]
+    head = [nn.Flatten(), nn.Linear(2048, 128), nn.ReLU(True), nn.Linear(128, CLASSES)]
     return nn.Sequential(*layers, *head)
 
 
@@ -202,12 +277,18 @@ def _signal() -> nn.Module:
     for inputs in (1, 64, 64):
         convolution = nn.Conv1d(inputs, 64, 3, padding=1, bias=False)
         layers += [convolution, nn.BatchNorm1d(64), nn.ReLU(True)]
-    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, _CLASSES))
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool1d(1), nn.Flatten(), nn.Linear(64, CLASSES))
 
 
 MODELS: dict[str, Callable[[], nn.Module]] = {
     "BERT-like": lambda: _encoder(256, blocks=4, hidden=1024, dropout=0.1),
     "long": lambda: _encoder(128, blocks=2, hidden=512, dropout=0.0),
+    "text": _text,
+    "recommender": _Recommender,
+    "language": _LanguageModel,
+    "fine-tuning": _fine_tuning,
+    "scan": _scan,
+    "frames": _frames,
     "tabular": _tabular,
     "MNIST": _mnist,
     "CIFAR": _cifar,
@@ -220,4 +301,5 @@ MODELS: dict[str, Callable[[], nn.Module]] = {
     "ConvNeXtTiny": _convnext_tiny,
     "transformer": _transformer,
     "inverted_residual": _inverted_residual,
+    "inverted_residual_by_ops": _inverted_residual,
 }

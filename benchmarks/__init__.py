@@ -1,0 +1,1 @@
+"""Measures the package. docs/performance.md has the commands and the results."""

@@ -1,0 +1,1 @@
+"""A softmax with its cross-entropy. Users reach it through `accelerate`."""

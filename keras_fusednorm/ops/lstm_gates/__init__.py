@@ -1,0 +1,1 @@
+"""The gates of a convolutional LSTM's step. Users reach it through `accelerate`."""

@@ -1,0 +1,1 @@
+"""An optimizer's step on all of its variables. Users reach it through `accelerate`."""
