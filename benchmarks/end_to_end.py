@@ -1,20 +1,19 @@
-"""Trains a U-Net, and fine-tunes a pretrained BERT: stock, and then accelerated, from one seed.
+"""Trains a U-Net, and fine-tunes a pretrained DistilBERT: stock, then accelerated, from one seed.
 
-    python benchmarks/end_to_end.py
+    python -m benchmarks.end_to_end
 
 The U-Net learns to find the garments in noisy images from the package's sample of Fashion-MNIST.
-BERT is the manual's own, and learns a made-up task: which half of the vocabulary most of a sequence
-is from. It needs the `peers` extra, and downloads 90 MB.
+DistilBERT learns a made-up task: which half of the vocabulary most of a sequence is from. It needs
+the `peers` and `torch` extras, and downloads 270 MB.
 """
 
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+import transformers
 from keras import layers
 
 import keras_fusednorm as kf
@@ -34,15 +33,37 @@ def unet() -> Task:
     return model, noisy.astype("float32"), (images > 0.1).astype("float32")
 
 
-def bert() -> Task:
-    page = (Path(__file__).parent.parent / "docs" / "pytorch.md").read_text()
-    (example,) = re.findall(r"## BERT.*?```python\n(.*?)```", page, re.DOTALL)
-    names: dict[str, Any] = {"keras": keras, "layers": layers, "kf": kf, "np": np}
-    exec(example, names)
-    encoder = names["bert"]
-    pooled = layers.Dropout(0.1)(layers.GlobalAveragePooling1D()(encoder.outputs[0]))
+def pretrained_distilbert() -> keras.Model:
+    def norm(name: str) -> keras.Layer:
+        return layers.LayerNormalization(epsilon=1e-12, name=name)
+
+    names = "input_ids", "position_ids", "attention_mask"
+    ids, positions, mask = inputs = [keras.Input((64,), dtype="int32", name=n) for n in names]
+    x = layers.Embedding(30522, 768, name="word_embeddings")(ids)
+    x += layers.Embedding(512, 768, name="position_embeddings")(positions)
+    x = layers.Dropout(0.1)(norm("embeddings_LayerNorm")(x))
+    for i in range(6):
+        attention = layers.MultiHeadAttention(12, 64, dropout=0.1, name=f"{i}_attention")
+        x = norm(f"{i}_sa_layer_norm")(x + attention(x, x, attention_mask=mask[:, None] > 0))
+        hidden = layers.Dense(3072, "gelu", name=f"{i}_ffn_lin1")(x)
+        y = layers.Dropout(0.1)(layers.Dense(768, name=f"{i}_ffn_lin2")(hidden))
+        x = norm(f"{i}_output_layer_norm")(x + y)
+    encoder = keras.Model(inputs, x)
+
+    original = transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased")
+    places = np.arange(64)[None]
+    example = [2000 + places, places, np.int32(places < 50)]
+    kf.load_weights(
+        encoder, original, lambda name: name.removeprefix("transformer.layer."), example=example
+    )
+    return encoder
+
+
+def distilbert() -> Task:
+    encoder = pretrained_distilbert()
+    pooled = layers.Dropout(0.1)(layers.GlobalAveragePooling1D()(encoder.output))
     model = keras.Model(encoder.inputs, layers.Dense(1, "sigmoid")(pooled))
-    model.compile(keras.optimizers.Adam(2e-5), "binary_crossentropy", metrics=["accuracy"])
+    model.compile(keras.optimizers.AdamW(2e-5), "binary_crossentropy", metrics=["accuracy"])
 
     rng = np.random.default_rng(0)
     labels = rng.integers(2, size=(128, 1))
@@ -50,7 +71,7 @@ def bert() -> Task:
     ids = 2000 + 14000 * halves + rng.integers(14000, size=halves.shape)
     positions = np.broadcast_to(np.arange(64), ids.shape)
     mask = positions < rng.integers(40, 65, size=(128, 1))
-    inputs = [np.int32(x) for x in (ids, positions, 0 * ids, mask)]
+    inputs = [np.int32(x) for x in (ids, positions, mask)]
     return model, inputs, labels.astype("float32")
 
 
@@ -61,7 +82,9 @@ def row(task: Callable[[], Task], accelerated: bool) -> str:
     kf.accelerate(model, enabled=accelerated)
     ends: list[float] = []
     clock = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: ends.append(time.perf_counter()))
-    history = model.fit(x, y, 16, EPOCHS, verbose=0, shuffle=False, callbacks=[clock]).history
+    history = model.fit(
+        x, y, 8 if task is distilbert else 16, EPOCHS, verbose=0, shuffle=False, callbacks=[clock]
+    ).history
     cells = [
         f"{task.__name__}, {'accelerated' if accelerated else 'stock'}",
         " ".join(f"{loss:.4f}" for loss in history["loss"]),
@@ -73,6 +96,6 @@ def row(task: Callable[[], Task], accelerated: bool) -> str:
 
 if __name__ == "__main__":
     print("| Run | Loss by epoch | Training accuracy | Seconds an epoch |\n" + "| --- " * 4 + "|")
-    for task in (unet, bert):
+    for task in (unet, distilbert):
         for accelerated in (False, True):
             print(row(task, accelerated), flush=True)

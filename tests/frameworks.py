@@ -93,6 +93,10 @@ def traced(function):
     return _assigning(lambda staged: jax.jit(staged)(), function)
 
 
+def no_gradients():
+    return torch.no_grad() if BACKEND == "torch" else contextlib.nullcontext()
+
+
 def fastest(function):
     """As `fit` would run it. On JAX, `pull_back` compiles by itself."""
     return traced(function) if BACKEND == "tensorflow" else function()

@@ -15,6 +15,7 @@ class CrossEntropy {
         share_(1 - call.number("smoothing")),
         even_(call.number("smoothing") / classes),
         clips_(call.flag("clip")),
+        has_whole_targets_(targets_ && call.flag("whole_targets")),
         lowest_(clips_ ? std::log(R(call.number("clip"))) : -kInfinity),
         highest_(clips_ ? std::log(R(1 - call.number("clip"))) : kInfinity),
         ignored_(call.number("ignored")),
@@ -69,7 +70,7 @@ class CrossEntropy {
       const Terms<R> own = terms(splat(z[label]), splat(share_));
       sums.first += own.first[0], sums.second += own.second[0];
     }
-    saved[2] = sums.second;
+    saved[2] = has_whole_targets_ ? 1 : sums.second;
     return sums.first;
   }
 
@@ -111,7 +112,7 @@ class CrossEntropy {
 
   const R *const logits_, *const labels_, *const targets_;
   const R share_, even_;
-  const bool clips_;
+  const bool clips_, has_whole_targets_;
   const R lowest_, highest_, ignored_;
   const int threads_;
 };

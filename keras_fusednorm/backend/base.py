@@ -108,6 +108,7 @@ class Backend:
     writes_variables = False  # Whether a kernel can change a variable's own memory.
     has_row_gradients = False  # Whether a lookup's gradient comes as rows by itself.
     refuses_unknown_labels = True  # Whether its cross-entropy does. If not, they have no loss.
+    assumes_whole_targets = False  # Whether that loss's gradient takes their sum to be 1.
     label_of_no_class = math.nan  # One that has no loss in any case.
 
     def site(self, x: Tensor | None = None) -> Site:

@@ -18,6 +18,7 @@ from keras_fusednorm.ops import arguments
 from keras_fusednorm.plans.executor import ReadWeights, Weight
 from keras_fusednorm.plans.plan import NO_BATCH, Action, Outline, Shape, Slot
 from keras_fusednorm.plans.planner import Planner
+from keras_fusednorm.training import step
 
 
 class Declined(Exception):
@@ -205,4 +206,15 @@ class Rule:
             raise Declined(why)
         are_known = call.inputs and all(value.dtype in self.dtypes for value in call.inputs)
         require(are_known, "its input is not a dense tensor of floats")
-        return self.apply(call)
+        try:
+            return self.apply(call)
+        except Declined as declined:
+            activation = getattr(call.operation, "activation", None)
+            is_head = activation is keras.activations.softmax and self.method == "call"
+            if not (is_head and call.training and len(call.inputs) == 1 and call.is_in_own_dtype):
+                raise
+            # The layer's own code runs, but the loss's kernel can still start from its logits.
+            function = functools.partial(step.call_noting_logits, call.operation)
+            account = {"steps": (Step(visit=call.visit),), "why": str(declined)}
+            x = call.x.slot()
+            return Chain(call.planner.function(function, [x], None, call.operation, **account))

@@ -188,14 +188,9 @@ def activated(call: Call, chain: Chain) -> Chain:
     """With the layer's own activation."""
     fused, last = own_activation(call)
     if last is not keras.activations.linear:
-        return Chain(
-            call.planner.function(
-                training_step.noting_logits(last),
-                [chain.finish(call.planner)],
-                None,
-                call.operation,
-            )
-        )
+        last = training_step.noted_softmax if last is keras.activations.softmax else last
+        x = chain.finish(call.planner)
+        return Chain(call.planner.function(last, [x], None, call.operation))
     if fused == activations.LINEAR:
         return chain
     alone = activations.get(call.operation.activation)

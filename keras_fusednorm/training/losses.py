@@ -48,8 +48,7 @@ def cover(compiled: Any, enabled: bool = True) -> None:
 @backend.untraced
 def _call(loss: keras.Loss, y_true: Any, y_pred: Any) -> Any:
     """The loss's own `call`, on a copy that has our function in place of Keras's."""
-    copy = object.__new__(type(loss))
-    vars(copy).update(vars(loss), fn=functools.partial(_cross_entropy, loss.fn))
+    copy = step.with_attributes(loss, fn=functools.partial(_cross_entropy, loss.fn))
     return type(loss).call(copy, y_true, y_pred)
 
 

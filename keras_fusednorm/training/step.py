@@ -7,7 +7,7 @@ its gradient as rows, and the loss can read the logits from before the model's s
 import contextlib
 import dataclasses
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -52,13 +52,21 @@ def running(step: TrainingStep) -> Iterator[None]:
         backend.forget_rows(step.rows)
 
 
-def noting_logits(activation: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-    """The same activation. If it is the softmax, the loss can find its input."""
-    return _softmax if activation is keras.activations.softmax else activation
-
-
-def _softmax(logits: Tensor) -> Tensor:
+def noted_softmax(logits: Tensor) -> Tensor:
+    """Keras's softmax. The loss can then find its input."""
     y = keras.activations.softmax(logits)
     if step := current():
         step.note_softmax(logits, y)
     return y
+
+
+def call_noting_logits(layer: keras.Layer, x: Tensor) -> Tensor:
+    """The `call` of a layer whose activation is the softmax."""
+    return type(layer).call(with_attributes(layer, activation=noted_softmax), x)
+
+
+def with_attributes(original: Any, **changed: Any) -> Any:
+    """A shallow copy, so that no other thread sees the change."""
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **changed)
+    return copy

@@ -16,6 +16,9 @@ import keras_fusednorm as kf
 from keras_fusednorm import engines
 from keras_fusednorm.backend import Spec, backend, cpus, library
 from keras_fusednorm.ops import gate
+from keras_fusednorm.ops.cross_entropy.op import CrossEntropy
+from keras_fusednorm.ops.dropout import op as dropout
+from keras_fusednorm.ops.lstm_gates.op import LstmGates
 from tests.frameworks import BACKEND
 from tests.helpers import assert_close, assert_same, normal, python, scramble, wide, with_gradients
 
@@ -67,15 +70,48 @@ def with_holes(x):
     return ops.reshape(x, is_kept.shape) * ops.array(is_kept)
 
 
+def classified(x):
+    labels = ops.array(np.arange(np.prod(x.shape[:2]), dtype="float32").reshape(x.shape[:2]) % 3)
+    return engines.NATIVE.run(CrossEntropy(0.1), {"logits": x, "labels": labels})["y"]
+
+
+def dropped(x):
+    kept = dropout.choose(engines.NATIVE, tuple(x.shape), "float32", 0.3, 7)
+    return engines.NATIVE.run(dropout.Dropout(0.3), {"x": x, "kept": kept})["y"]
+
+
+def through_gates(x):
+    results = engines.NATIVE.run(LstmGates(), {"x": x, "recurrent": x * x, "c": x[..., ::4]})
+    return results["y"] + results["next_c"]
+
+
+def volume_chain():
+    parts = [
+        layers.Reshape((3, 9, 37, 96)),
+        layers.Conv3D(17, 3, padding="same"),
+        layers.BatchNormalization(),
+        layers.MaxPooling3D(2),
+    ]
+    return kf.accelerate(scramble(keras.Sequential([keras.Input((999, 96)), *parts])), "native")
+
+
+def updated(x):
+    variable = keras.Variable(x)
+    kf.accelerate(keras.optimizers.AdamW(0.1)).apply([x * x], [variable])
+    return variable.value
+
+
 def workload():
     """A function of a seed, large enough for every kernel to use its threads."""
     convolution, narrow, broad = chain(96), kf.PackedLSTM(24), kf.PackedGRU(400)
     narrow.build((None, None, 96)), broad.build((None, None, 96))
-    dense, deep = dense_chain(), wide_chain()
+    dense, deep, volume = dense_chain(), wide_chain(), volume_chain()
     functions = [
         (lambda x: deep(x[:, :27], training=True), deep.trainable_weights),
         (lambda x: dense(with_holes(x), training=True), dense.trainable_weights),
+        (lambda x: volume(x[:2], training=True), volume.trainable_weights),
         (attend, []),
+        *((function, []) for function in (classified, dropped, through_gates)),
         (lambda x: kf.ops.batch_norm(x, activation="swish", residual=x).y, []),
         (lambda x: kf.ops.batch_norm(x, axis=1).y, []),
         (lambda x: kf.ops.group_norm(x, groups=3).y, []),
@@ -92,7 +128,7 @@ def workload():
         results = [
             t for function, weights in functions for t in with_gradients(function, [x], weights)
         ]
-        return [*results, kf.ops.local_response_norm(tiny)]
+        return [*results, kf.ops.local_response_norm(tiny), updated(x)]
 
     return run
 
@@ -217,7 +253,7 @@ def valid_calls():
         (lambda x: recurrent[0](x, initial_state=[x[:, 0, :2]] * 2, mask=mask), None),
         (recurrent[1], None),
         (lambda x: dense(x, training=True), dense.trainable_weights),
-        (gated, []),
+        *((function, []) for function in (gated, classified, dropped, through_gates)),
         (
             lambda x: kf.ops.attention(
                 *[x[:, :, None]] * 3, x[:, None, :, :3], mask[:, None, None], dropout=0.5, seed=1
@@ -240,13 +276,15 @@ def valid_calls():
                 [x],
                 [w for r in recurrent for w in r.weights] if weights is None else weights,
             )
+        if BACKEND == "torch":  # On TensorFlow its inputs are handles, which have no shapes.
+            updated(x)
     return calls
 
 
-def attempt(name, inputs, outputs, settings):
+def attempt(*call):
     """Whether the kernel ran. Any refusal will do; a crash ends the test run."""
     try:
-        [wide(result) for result in backend.call_kernel(name, inputs, outputs, settings).values()]
+        [wide(result) for result in backend.call_kernel(*call).values()]
     except Exception:
         return False
     return True
@@ -283,7 +321,7 @@ def mutations(inputs, outputs, settings):
 
 @pytest.mark.skipif(BACKEND == "jax", reason="each call would be compiled; jax/ has its refusals")
 def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
-    assert len({name for name, *_ in valid_calls}) >= 17
+    assert len({name for name, *_ in valid_calls}) >= 22
     for name, *arguments in valid_calls:
         assert attempt(name, *arguments)
         outcomes = [attempt(name, *changed) for changed in mutations(*arguments)]
@@ -294,8 +332,10 @@ def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
 def test_each_tensor_is_checked_against_the_others(valid_calls):
     for name, inputs, outputs, settings in valid_calls:
         for key in list(inputs)[len(inputs) == 1 :]:
-            if (name, key) in [("attention_forward", "value")]:
+            if (name, key) in [("attention_forward", "value"), ("cross_entropy_forward", "logits")]:
                 continue  # It alone says how many features there are.
+            if inputs[key].shape == () or key == "shape":
+                continue
             longer = ops.concatenate([inputs[key]] * 2, -1)
             assert not attempt(name, inputs | {key: longer}, outputs, settings), (name, key)
 

@@ -30,7 +30,7 @@ WINDOWS = {
     "strided": lambda: layers.Conv3D(5, (3, 2, 4), (2, 1, 3), "same"),
     "one": lambda: layers.Conv3D(20, 1, use_bias=False),
     "dilated": lambda: layers.Conv3D(7, 2, dilation_rate=2, padding="same"),
-    "transposed": lambda: layers.Conv3DTranspose(9, 2, 2),
+    "transposed": lambda: layers.Conv3DTranspose(9, 2, 2, use_bias=False),
     "transposed same": lambda: layers.Conv3DTranspose(17, 3, (2, 1, 2), "same"),
     "transposed winograd": lambda: layers.Conv3DTranspose(17, 3),
     "max": lambda: layers.MaxPooling3D(),
@@ -63,9 +63,11 @@ def test_a_window_over_volumes(name, chained, ran):
 @pytest.mark.parametrize("channels", [1, 3])
 def test_a_scan_on_a_black_background(channels):
     def make():
-        parts = [layers.Conv3D(16, 3, padding="same"), layers.BatchNormalization(), layers.ReLU()]
-        parts += [
-            layers.AveragePooling3D(),
+        parts = [
+            layers.Conv3D(16, 3, padding="same", use_bias=False),
+            layers.BatchNormalization(),
+            layers.ReLU(),
+            layers.AveragePooling3D(2),
             layers.Conv3D(32, 3, padding="same", activation="relu"),
         ]
         return stack((None, None, None, channels), *parts)

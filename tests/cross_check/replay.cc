@@ -59,7 +59,8 @@ int main(int argc, char** argv) {
     for (Index i = inputs; i < inputs + outputs && !problem; ++i) {
       const bool same = dtypes[i] == 0   ? close<float>(held[i], recorded[i], 1e-4)
                         : dtypes[i] == 1 ? close<double>(held[i], recorded[i], 1e-10)
-                                         : close<std::uint16_t>(held[i], recorded[i], 0);
+                        : dtypes[i] < 4  ? close<std::uint16_t>(held[i], recorded[i], 0)
+                                         : held[i] == recorded[i];
       if (!same) problem = "an output differs";
     }
     if (problem) std::printf("%s: %s\n", signature.c_str(), problem), ++wrong;

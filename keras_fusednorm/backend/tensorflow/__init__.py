@@ -52,7 +52,7 @@ class TensorFlow(Backend):
     vendor_kernels = ("batch_norm",)
     vendor = vendor
     boolean, generator = tf.bool, "philox"
-    writes_variables = has_row_gradients = True
+    writes_variables = has_row_gradients = assumes_whole_targets = True
 
     def __init__(self) -> None:
         self._compiled: dict[Any, dict[Any, Function]] = collections.defaultdict(dict)
@@ -322,7 +322,9 @@ class TensorFlow(Backend):
 
 
 def _is_on_a_cpu_alone(variable: Any) -> bool:
-    is_plain = type(variable).__name__ == "ResourceVariable" and not variable._distribute_strategy
+    # The second kind is made inside a trace, as the slots of an optimizer are in `fit`.
+    kinds = "ResourceVariable", "UnliftedInitializerVariable"
+    is_plain = type(variable).__name__ in kinds and not variable._distribute_strategy
     return is_plain and tf.DeviceSpec.from_string(variable.device).device_type == "CPU"
 
 

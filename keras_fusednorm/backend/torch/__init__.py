@@ -81,7 +81,7 @@ class Torch(Backend):
         settings: Mapping[str, float],
         lines: str = "",
     ) -> Tensors:
-        if lines:  # `shortcut` has looked at these tensors.
+        if lines or not outputs:  # `shortcut` or `update_variables` has looked at these tensors.
             return kernels.run(name, inputs, outputs, settings, lines)
         return kernels.call(name, inputs, outputs, settings)
 
@@ -145,7 +145,7 @@ class Torch(Backend):
         for value in values:
             value.data_ptr()  # A tensor that shares its memory with a lazy clone now gets its own.
         torch.autograd.graph.increment_version(values)
-        kernels.run("update", dict(zip(state, values)) | given, {}, settings)
+        self.call_kernel("update", dict(zip(state, values)) | given, {}, settings)
 
     def look_up(self, table: keras.Variable, ids: Tensor, notes: dict[int, Any]) -> Tensor:
         values = notes[id(table)] = table.value

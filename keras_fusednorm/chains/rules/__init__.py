@@ -30,6 +30,7 @@ _RULES: list[Rule] = [
     row_norms.RowNormRule(),
     row_norms.DeclaredNormRule(),
     activations.ActivationRule(),
+    activations.SoftmaxRule(),
     merging.AddRule(),
     padding.PaddingRule(),
     convolutions.DepthwiseRule(),

@@ -8,12 +8,12 @@ import keras
 from keras import layers
 
 from keras_fusednorm.backend.notes import Shown
-from keras_fusednorm.chains.known import Known
+from keras_fusednorm.chains.known import Known, one_of
 from keras_fusednorm.chains.rule import Call, Declined, Rule, require
 from keras_fusednorm.chains.steps import Chain, Step
 from keras_fusednorm.ops import activations
 from keras_fusednorm.ops.activations import LINEAR, Activation
-from keras_fusednorm.training import step as training_step
+from keras_fusednorm.training.step import noted_softmax
 
 # What `keras.ops` and `keras.activations` leave in a graph. These classes have no public names.
 _FUNCTIONS: dict[str, Callable[[Any], Activation | None]] = {
@@ -43,15 +43,23 @@ class ActivationRule(Rule):
         else:
             name = operation.name if isinstance(operation, Shown) else type(operation).__name__
             activation = _FUNCTIONS[name](operation)
-        if getattr(operation, "activation", None) is keras.activations.softmax and call.training:
-            call.require_plain_inputs()
-            softmax, x = training_step.noting_logits(operation.activation), call.x.slot()
-            return Chain(call.planner.function(softmax, [x]))
         if activation is None:
             raise Declined("no kernel computes that activation")
         require(activation != LINEAR)
         call.require_plain_inputs()
         return call.x.then(activation_step(call, activation))
+
+
+class SoftmaxRule(Rule):
+    """The framework computes it. The loss's kernel then starts again from its input."""
+
+    known = Known((layers.Softmax,), settings={"axis": one_of(-1)})
+    has_kernel = False
+
+    def apply(self, call: Call) -> Chain:
+        call.require_plain_inputs()
+        require(call.training)
+        return Chain(call.planner.function(noted_softmax, [call.x.slot()]))
 
 
 def activation_step(call: Call, activation: Activation) -> Step:

@@ -68,7 +68,10 @@ class ConvLstmRule(Rule):
         kernel = (1, *cell.recurrent_kernel.shape)[-4:]
         engine = call.engine(of_state, Use(call.x.dtype, images, kernel, has_steps=True))
         sizes = of_input.output_shape(images, kernel)[-rank + 1 : -1]
-        fits = all(state.shape == (shape[0], *sizes, cell.filters) for state in states)
+        shapes = [state.shape for state in states]
+        if layer.stateful and not any(shapes):  # TensorFlow hands over the variables themselves.
+            shapes = [(shape[0], *state.shape[1:]) for state in layer.states]
+        fits = all(each == (shape[0], *sizes, cell.filters) for each in shapes)
         require(fits, "its input broadcasts against its states")
         dtype, working = call.x.dtype, arguments.at_least_float32(call.x.dtype)
 
@@ -96,6 +99,8 @@ class ConvLstmRule(Rule):
                 windows.as_images(arguments.as_tensor(each, working), "channels_last")
                 for each in states
             ]
+            if layer.stateful:  # The layer overwrites them, and the backward pass reads them later.
+                states = [ops.copy(each) for each in states]
             y, states = backend.scan(step, states, [ops.flip(x, 0) if layer.go_backwards else x])
             states = [
                 arguments.as_tensor(windows.like_input(s, rank, "channels_last"), dtype)

@@ -4,6 +4,8 @@ With log_p = z - logsumexp(z), and t for the smoothed target, the loss is -sum(t
 A clipped term has no gradient. So with u for t where log_p is not clipped, and else zero:
 
     dz = exp(log_p) * sum(u) - u
+
+TensorFlow's own gradient takes sum(u) to be 1, also for a row of zeros. There, so does this one.
 """
 
 import math
@@ -30,7 +32,11 @@ def forward(op: Any, tensors: Tensors, wanted: Names, style: Style) -> Tensors:
     log_p = ops.log_softmax(logits)
     if op.clip:
         log_p = ops.clip(log_p, math.log(op.clip), math.log1p(-op.clip))
-    loss = -ops.sum((targets * (1 - op.smoothing) + op.smoothing / classes) * log_p, -1)
-    return {
-        "y": loss if "targets" in tensors else ops.where(is_counted, loss, ops.zeros_like(loss))
-    }
+    targets = targets * (1 - op.smoothing) + op.smoothing / classes
+    loss = -ops.sum(targets * log_p, -1)
+    if "targets" not in tensors:
+        return {"y": ops.where(is_counted, loss, ops.zeros_like(loss))}
+    if op.assumes_whole_targets:
+        total = ops.logsumexp(logits, -1)
+        loss += (1 - ops.sum(targets, -1)) * (total - ops.stop_gradient(total))
+    return {"y": loss}

@@ -26,6 +26,7 @@ def _settings(op: Any) -> dict[str, float]:
     return {
         "smoothing": op.smoothing,
         "clip": op.clip,
+        "whole_targets": op.assumes_whole_targets,
         "ignored": math.nan if op.ignored is None else op.ignored,
         "checks": backend.refuses_unknown_labels,
         "unlabelled": backend.label_of_no_class,

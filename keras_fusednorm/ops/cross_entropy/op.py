@@ -19,5 +19,9 @@ class CrossEntropy(Op):
     ignored: int | None = None  # A label whose rows have no loss.
     clip: float = 0.0  # Keras keeps probabilities this far from 0 and from 1.
 
+    @property
+    def assumes_whole_targets(self) -> bool:
+        return backend.assumes_whole_targets and not self.clip
+
     def why_slower(self, use: Use) -> str | None:
         return "it has few classes" if use.shape[-1] < _FEWEST_CLASSES else None
