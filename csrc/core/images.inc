@@ -61,7 +61,6 @@ class Source {
         stage_(stage && stage->exists() ? stage : nullptr),
         table_(stage_ ? stage_->table<R>() : Scratch<R>(0, 0)) {}
 
-  // If so, the channels that are read may run on into the next pixels.
   bool is_plain() const { return !stage_; }
 
   // A row for each pixel. It leaves out the stage.
@@ -87,6 +86,26 @@ class Source {
         store(to + i * pitch + v * kLanes<R>, through_stage(at.read(from), activation, k));
       });
     });
+  }
+
+  // As `read`, but it puts `width` whole pixels side by side in each place, and leaves out the
+  // stage. That fills vectors even if an image has 1 or 3 channels.
+  FUSEDNORM_INLINE void read_spans(const Run& run, Index width, R* to, Index pitch) const {
+    const Index channels = shape.channels, columns = shape.columns, span = width * channels;
+    if (run.image < 0 || run.row < 0 || run.row >= shape.rows) return clear(to, run.count, span, pitch);
+    const R* row = data_ + (run.image * shape.rows + run.row) * columns * channels;
+    const auto copy = [](const R* from, Index count, R* place) FUSEDNORM_INLINE {
+      each_vector<R>(count, [=](Index j, auto n) FUSEDNORM_INLINE { store(place + j, load(from + j, n)); });
+    };
+    for (Index i = 0, column = run.column; i < run.count; ++i, column += run.step, to += pitch) {
+      if (column >= 0 && column + width <= columns) {
+        copy(row + column * channels, span, to);
+        continue;
+      }
+      clear(to, 1, span, pitch);
+      const Index first = std::max<Index>(column, 0), end = std::min(column + width, columns);
+      if (first < end) copy(row + first * channels, (end - first) * channels, to + (first - column) * channels);
+    }
   }
 
   const ImageShape shape;

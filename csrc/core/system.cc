@@ -2,6 +2,25 @@
 
 #include <initializer_list>
 
+#if defined(__linux__)
+#include <sched.h>
+
+int fusednorm::current_core() { return sched_getcpu(); }
+
+void fusednorm::leave_core(int core) {
+  cpu_set_t allowed;
+  if (core >= CPU_SETSIZE || sched_getaffinity(0, sizeof allowed, &allowed)) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof others, &others) == 0) sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+#else
+int fusednorm::current_core() { return -1; }
+
+void fusednorm::leave_core(int) {}
+#endif
+
 #if defined(_WIN32)
 #include <windows.h>
 

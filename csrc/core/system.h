@@ -15,6 +15,12 @@ namespace fusednorm {
 // Memory that is fresh from the system faults at each page, which can take as long as the kernel.
 void prefer_huge_pages(void* data, std::int64_t bytes);
 
+// The core that this thread is on, or -1 where that cannot be changed.
+int current_core();
+
+// Moves this thread to another of the cores that it may use. It is free to come back afterwards.
+void leave_core(int core);
+
 // Has each child that the process forks call `reset`.
 void after_fork(void (*reset)());
 

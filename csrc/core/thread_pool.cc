@@ -47,6 +47,12 @@ class Job {
     work(thread);
   }
 
+  // Linux often wakes a worker on the core of the thread that woke it, and leaves the two there
+  // for many milliseconds while another core is idle.
+  void make_way() const {
+    if (owners_core_ >= 0 && current_core() == owners_core_) leave_core(owners_core_);
+  }
+
   // For threads that do not know their number.
   void join() { help(std::this_thread::get_id() == owner_ ? 0 : ++joined_); }
 
@@ -82,6 +88,7 @@ class Job {
   void (*const call_)(const void*, Index);
   const void* const body_;
   const std::thread::id owner_ = std::this_thread::get_id();
+  const int owners_core_ = current_core();
   std::atomic<int> joined_{0};
   std::atomic<bool> failed_{false};
   std::exception_ptr failure_;
@@ -167,6 +174,7 @@ class Pool {
         ++slot.helping;  // Before using the job: its owner does not return while anyone is counted.
         if (Job* job = slot.job) {
           call_helpers_of(thread, *job);
+          job->make_way();
           job->help(thread);
         }
         --slot.helping;

@@ -132,6 +132,10 @@ class Backend:
             pooled = keras.ops.max_pool(images, size, strides, data_format="channels_last")
             return float(np.asarray(pooled).flat[0])
 
+    def uses_half_instructions(self) -> bool:
+        """Whether its products gain from a processor's instructions for half precision."""
+        return False
+
     def unrolls_loops(self) -> bool:
         """Whether a trace is being made that fixes each loop's length, yet takes any input."""
         return False

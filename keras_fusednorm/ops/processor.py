@@ -1,12 +1,13 @@
 """Where this processor lets the framework compute matrix products faster than the kernels do."""
 
-from keras_fusednorm.backend import library
+from keras_fusednorm.backend import backend, library
 from keras_fusednorm.engines.base import Use
 
 
 def why_slower(use: Use, is_plain_product: bool = False) -> str | None:
     """A plain product does just the multiplications that the framework would."""
-    if use.dtype in ("float16", "bfloat16") and library.multiplies_in(use.dtype):
+    is_half = use.dtype in ("float16", "bfloat16")
+    if is_half and library.multiplies_in(use.dtype) and backend.uses_half_instructions():
         return (
             "the framework is faster in half precision, for which this processor has instructions"
         )

@@ -9,12 +9,13 @@ from keras import layers, ops
 
 import keras_fusednorm as kf
 from keras_fusednorm import engines
-from keras_fusednorm.backend import library
+from keras_fusednorm.backend import backend, library
 from keras_fusednorm.ops.conv.op import Conv
 from keras_fusednorm.ops.windows.settings import Window
 from tests import oracles
 from tests.frameworks import BACKEND, fastest, lacks_onednn
 from tests.helpers import (
+    TOLERANCE,
     array,
     assert_close,
     assert_same,
@@ -311,7 +312,6 @@ def test_auto_leaves_a_layer_to_the_framework_where_that_wins(ran, monkeypatch):
         assert row_of((16, 16, 32), conv()).engine == "native"
         assert "small" in row_of((4, 4, 3), conv()).note
         assert "narrow" in row_of((16, 16, 32), conv(groups=4)).note
-    assert "half precision" in row_of((16, 16, 32), conv(dtype="mixed_bfloat16")).note
     monkeypatch.setattr(library, "instruction_set", lambda: "baseline")
     assert "AVX2" in row_of((16, 16, 32), conv()).note
 
@@ -369,3 +369,16 @@ def kernels_run_by(step):
         step()
     kernels = (node for graph in graphs for node in graph.node if "Fusednorm" in node.op)
     return [node.attr["signature"].s.decode().partition(";")[0] for node in kernels]
+
+
+@pytest.mark.parametrize("policy", ["mixed_bfloat16", "mixed_float16"])
+@pytest.mark.parametrize("has_instructions", [False, True])
+def test_half_precision_goes_by_the_processor(native, policy, has_instructions, monkeypatch):
+    monkeypatch.setattr(library, "multiplies_in", lambda dtype: has_instructions)
+    monkeypatch.setattr(backend, "uses_half_instructions", lambda: True, raising=False)
+    model = scramble(stack((16, 16, 32), layers.Conv2D(32, 3, activation="relu", dtype=policy)))
+    x = normal((2, 16, 16, 32))
+    expected = model(x)
+    (row,) = kf.explain(kf.accelerate(model)).rows
+    assert ("half precision" in row.note) == (row.engine == "stock") == has_instructions
+    assert_close(model(x), expected, 2 * TOLERANCE[policy.removeprefix("mixed_")])

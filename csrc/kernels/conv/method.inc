@@ -206,23 +206,9 @@ class Direct final : public Method<R> {
           return Run{image, s.row * down.stride + row.offset,
                      s.column * across.stride + column.offset, across.stride, s.count};
         };
-        const auto read_tap_by_tap = [&](Index begin, Index end) {
-          for (Index k = 0; begin < end && k < across.size(); ++k) {
-            source.read(run_of(across.taps[k]).part(begin, end), channels,
-                        place + begin * to.row_pitch + k * channels.count, to.row_pitch);
-          }
-        };
-        // Away from the border a row of taps lies side by side, which fills vectors even if an
-        // image has 1 or 3 channels.
-        const Index begin = has_spans ? run_of(across.taps.front()).inside(source.shape).first : 0;
-        const Index end = has_spans ? run_of(across.taps.back()).inside(source.shape).second : 0;
-        if (begin < end) {
-          source.read(run_of(across.taps.front()).part(begin, end), {0, span},
-                      place + begin * to.row_pitch, to.row_pitch);
-          read_tap_by_tap(0, begin);
-          read_tap_by_tap(end, s.count);
-        } else {
-          read_tap_by_tap(0, s.count);
+        if (has_spans) source.read_spans(run_of(across.taps.front()), across.size(), place, to.row_pitch);
+        for (Index k = 0; !has_spans && k < across.size(); ++k) {
+          source.read(run_of(across.taps[k]), channels, place + k * channels.count, to.row_pitch);
         }
         place += span;
       }

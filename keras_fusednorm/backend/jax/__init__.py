@@ -141,6 +141,11 @@ class Jax(Backend):
     def scan(
         self, step: Callable[[list[Tensor], list[Tensor]], list[Tensor]], states: Any, xs: Any
     ) -> tuple[Tensor, list[Tensor]]:
+        # XLA's loop copies all that each step saves. For a few large steps that costs a third more.
+        sizes = (xs[0].shape[0], *states[0].shape)
+        if all(isinstance(n, int) for n in sizes) and sizes[0] <= 32 and states[0].size >= 1 << 15:
+            return super().scan(step, states, xs)
+
         def body(states: list[Tensor], slices: list[Tensor]) -> tuple[list[Tensor], Tensor]:
             states = step(states, slices)
             return states, states[0]

@@ -73,6 +73,9 @@ class TensorFlow(Backend):
             return self.tried_max_pool_of_nan(tuple(size), tuple(strides), dtype)
         return float(tf.as_dtype(dtype).min)
 
+    def uses_half_instructions(self) -> bool:
+        return tracing.uses_onednn()
+
     def why_no_gradients(self) -> str | None:
         return tracing.MISSING
 

@@ -52,6 +52,9 @@ class Torch(Backend):
     def unrolls_loops(self) -> bool:
         return bool(torch.jit.is_tracing())
 
+    def uses_half_instructions(self) -> bool:
+        return True
+
     def why_no_gradients(self) -> str | None:
         return plain.MISSING
 
