@@ -24,8 +24,8 @@ nav:
   - choosing.md
   - recipes.md
   - faq.md
-  - Speed: [accelerate.md, transformers.md, models.md, engines.md, performance.md]
+  - Speed: [accelerate.md, training.md, transformers.md, serving.md, performance.md]
   - Layers:
       [batch-norm.md, group-norm.md, layer-norm.md, lrn.md, packed-layers.md, gradient-normalization.md, cudnn.md]
   - Files: [checkpoints.md, old-models.md, pytorch.md, formats.md]
-  - Reference: [api.md, compatibility.md, architecture.md]
+  - Reference: [api.md, models.md, engines.md, compatibility.md, architecture.md]

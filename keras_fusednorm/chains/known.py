@@ -116,7 +116,7 @@ class Known:
         # Keras imports TensorFlow, on any back end, to make a config. Its own configs hold the
         # arguments of the constructors, so those are read instead.
         if internals.is_kerases(get_config) or get_config.__module__.startswith(_OUR_MODULES):
-            names = _arguments_of(stock)
+            names = _arguments_of(stock.__init__)
         else:
             try:
                 names = tuple(get_config(layer))
@@ -130,8 +130,8 @@ class Known:
 
 
 @about_a_class
-def _arguments_of(stock: Any) -> tuple[str, ...]:
-    parameters = list(inspect.signature(stock.__init__).parameters.values())[1:]
+def _arguments_of(constructor: Any) -> tuple[str, ...]:
+    parameters = list(inspect.signature(constructor).parameters.values())[1:]
     return tuple(each.name for each in parameters if each.kind is not each.VAR_KEYWORD)
 
 

@@ -96,7 +96,7 @@ def volume_chain():
 
 
 def updated(x):
-    variable = keras.Variable(x)
+    variable = keras.Variable(x + 0)
     kf.accelerate(keras.optimizers.AdamW(0.1)).apply([x * x], [variable])
     return variable.value
 

@@ -15,7 +15,6 @@ from keras_fusednorm.ops.windows.settings import Window
 from tests import oracles
 from tests.frameworks import BACKEND, fastest, lacks_onednn
 from tests.helpers import (
-    TOLERANCE,
     array,
     assert_close,
     assert_same,
@@ -381,4 +380,4 @@ def test_half_precision_goes_by_the_processor(native, policy, has_instructions, 
     expected = model(x)
     (row,) = kf.explain(kf.accelerate(model)).rows
     assert ("half precision" in row.note) == (row.engine == "stock") == has_instructions
-    assert_close(model(x), expected, 2 * TOLERANCE[policy.removeprefix("mixed_")])
+    assert_close(model(x), expected, 2e-2 if policy == "mixed_bfloat16" else 3e-3)
