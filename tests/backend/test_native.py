@@ -332,7 +332,7 @@ def test_malformed_arguments_raise_or_run_but_never_crash(valid_calls):
 def test_each_tensor_is_checked_against_the_others(valid_calls):
     for name, inputs, outputs, settings in valid_calls:
         for key in list(inputs)[len(inputs) == 1 :]:
-            if (name, key) in [("attention_forward", "value"), ("cross_entropy_forward", "logits")]:
+            if (name, key) == ("attention_forward", "value") or key == "logits":
                 continue  # It alone says how many features there are.
             if inputs[key].shape == () or key == "shape":
                 continue

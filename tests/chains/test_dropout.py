@@ -12,7 +12,7 @@ from tests.helpers import array, assert_close, stack, wide, with_gradients
 pytestmark = pytest.mark.usefixtures("native")
 
 
-@pytest.mark.parametrize("seed", [None, 7])
+@pytest.mark.parametrize("seed", [None, 7, 2**31 - 1])
 @pytest.mark.parametrize(("shape", "rate"), [((3, 41, 67), 0.5), ((2, 70_001), 0.1), ((1, 3), 0.9)])
 def test_three_calls(shape, rate, seed, ran):
     x = array(shape)

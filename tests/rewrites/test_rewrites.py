@@ -223,7 +223,7 @@ def test_a_subclassed_model(tmp_path):
     assert isinstance(fused, Net) and type(model.norm) is layers.BatchNormalization
     assert [row.fused for row in rows_of(fused)] == [
         "batch norm",
-        "batch norm" + " + relu" * (BACKEND != "jax"),  # JAX does not show `ops.relu`.
+        "batch norm + relu",
         "group norm",
         "no",
         "batch norm + relu",

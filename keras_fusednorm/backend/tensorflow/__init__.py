@@ -196,10 +196,12 @@ class TensorFlow(Backend):
         return results[0], results[1]
 
     def kept(self, shape: Sequence[Any], dtype: str, rate: float, seed: Any) -> Tensor:
+        if tf.is_tensor(seed):  # Keras has drawn it already.
+            return tf.random.stateless_uniform(shape, _narrowed(seed), dtype=dtype) >= rate
         return keras.random.uniform(shape, dtype=dtype, seed=seed) >= rate
 
     def generator_state(self, seed: Tensor) -> Tensor:
-        key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=seed)
+        key, counter = tf.raw_ops.StatelessRandomGetKeyCounter(seed=_narrowed(seed))
         return tf.reshape(
             tf.concat([tf.bitcast(each, tf.int32) for each in (key, counter)], 0), [6]
         )
@@ -322,6 +324,11 @@ class TensorFlow(Backend):
 
     def checkpoint_seed(self, buffer: keras.Variable, seed: keras.Variable) -> None:
         checkpoints.keep_seed(buffer, seed)
+
+
+def _narrowed(seed: Tensor) -> Tensor:
+    """As Keras hands a seed to TensorFlow."""
+    return seed if seed.dtype == tf.int32 else tf.cast(seed % (tf.int32.max - 1), tf.int32)
 
 
 def _is_on_a_cpu_alone(variable: Any) -> bool:
