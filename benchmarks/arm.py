@@ -2,7 +2,7 @@
 
     python benchmarks/arm.py [PATH/TO/llvm-mca]
 
-It compiles the kernels for aarch64 with Zig's Clang, and with GCC if Debian's g++-aarch64-linux-gnu
+It compiles for aarch64 with the `ziglang` package, and with GCC if Debian's g++-aarch64-linux-gnu
 is there. A model knows no caches, so these figures are bounds, and no measurements.
 """
 

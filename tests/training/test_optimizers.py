@@ -11,7 +11,7 @@ from keras import layers, ops, optimizers
 import keras_fusednorm as kf
 from tests import frameworks
 from tests.frameworks import BACKEND
-from tests.helpers import array, assert_close, assert_same, python, scramble, wide
+from tests.helpers import array, assert_close, assert_same, python, scramble, stack, wide
 
 pytestmark = pytest.mark.usefixtures("native")
 STEPS = 100
@@ -134,6 +134,35 @@ def test_either_call_may_come_first_and_it_can_be_undone(ran):
     for _ in range(3):
         stock.train_on_batch(x, y)
     assert_each_close(model.weights, stock.weights)
+
+
+@pytest.mark.skipif(BACKEND == "torch", reason="torch/ starts processes for that")
+def test_on_two_devices(monkeypatch):
+    def weights(prepare, key):
+        if BACKEND == "jax":
+            spread = keras.distribution.DataParallel(devices=keras.distribution.list_devices("cpu"))
+        else:
+            from tensorflow import distribute
+
+            # Two strategies in one process would number their all-reduces alike, and collide.
+            monkeypatch.setattr(distribute.MirroredStrategy, "_collective_key_base", key)
+            spread = distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        with spread.scope():
+            model = prepare(scramble(stack((6,), layers.Dense(67, "tanh"), layers.Dense(2))))
+            return list(map(wide, fitted(model, optimizers.AdamW(0.01, 0.5), 5)))
+
+    assert_each_close(weights(kf.accelerate, 2000), weights(lambda model: model, 3000))
+
+
+@frameworks.only_on("tensorflow")
+def test_a_table_that_was_read_before_keeps_its_values():
+    model = kf.accelerate(network())
+    fitted(model, optimizers.Adam(0.1), 1)
+    before = model.weights[0].value.read_value()
+    expected = wide(before)
+    model.train_on_batch(*data(1))
+    assert_same([before], [expected])
+    assert not np.array_equal(wide(model.weights[0]), expected)
 
 
 def test_a_subclass_stays_stock(ran):
