@@ -28,12 +28,13 @@ def record(file, call, seen):
     def recording(name, inputs, outputs, settings, lines=""):
         results = call(name, inputs, outputs, settings, lines)
         seen.add(name)
-        fields = library.signature(name, inputs, outputs, settings, 3).split(";")
-        signature = (";".join([name, "neon", *fields[2:]]) + lines).encode()
+        text = library.signature(name, inputs, outputs, settings, 3) + lines
+        signature = text.replace(f";{library.instruction_set()};", ";neon;").encode()
         file.write(numbers(len(signature)) + signature + numbers(len(inputs), len(results)))
         for value in map(ops.convert_to_numpy, [*inputs.values(), *results.values()]):
             file.write(numbers(value.nbytes) + value.tobytes())
-            file.write(numbers(DTYPES.index(value.dtype.name), value.ndim, *value.shape))
+            dtype = value.dtype.name.replace("uint", "int")  # The hosts take both alike.
+            file.write(numbers(DTYPES.index(dtype), value.ndim, *value.shape))
         return results
 
     return recording

@@ -282,7 +282,7 @@ def test_a_cell_with_a_projection_is_refused():
         {"LSTMCell/W_0": (5, 16), "LSTMCell/B": 16, "LSTMCell/W_P_0": (4, 3)},
     ):
         tensors = {f"rnn/{key}": array(shape) for key, shape in cell.items()}
-        path = write_tf1(next(iter(cell))[:4], tensors)
+        path = write_tf1(next(iter(cell))[:5], tensors)  # Windows ignores a name's case.
         refused(stack((None, 1), layers.LSTM(4)), path, "projection")
 
 
