@@ -53,9 +53,11 @@ def pretrained_distilbert() -> keras.Model:
     original = transformers.DistilBertModel.from_pretrained("distilbert/distilbert-base-uncased")
     places = np.arange(64)[None]
     example = [2000 + places, places, np.int32(places < 50)]
-    kf.load_weights(
-        encoder, original, lambda name: name.removeprefix("transformer.layer."), example=example
-    )
+
+    def rename(module: str) -> str:
+        return module.removeprefix("transformer.layer.")
+
+    kf.load_weights(encoder, original, names=rename, example=example)
     return encoder
 
 

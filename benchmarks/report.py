@@ -3,7 +3,7 @@
 keras-fusednorm bench --suite all --backend all --json benchmarks/results.json
 python -m benchmarks.report
 
-A mark in that page names its table. One such as `<!-- suites-avx512 -->` reads results-avx512.json.
+A mark in that page, such as `<!-- steps -->`, names its table.
 """
 
 import json
@@ -131,10 +131,6 @@ def chart(results: dict[str, Any]) -> None:
     figure.savefig(ROOT / "docs" / "speed.png", dpi=100)
 
 
-def results_of(suffix: str = "") -> dict[str, Any]:
-    return json.loads((ROOT / "benchmarks" / f"results{suffix}.json").read_text())
-
-
 def part(name: str, results: dict[str, Any]) -> str:
     if name == "machine":
         return "; ".join(f"{key}: {value}" for key, value in results["machine"].items())
@@ -148,14 +144,15 @@ def part(name: str, results: dict[str, Any]) -> str:
 
 
 def main() -> None:
+    results = json.loads((ROOT / "benchmarks" / "results.json").read_text())
+
     def filled(mark: re.Match[str]) -> str:
-        name, suffix = mark.groups("")
-        return f"<!-- {name}{suffix} -->\n\n{part(name, results_of(suffix))}\n\n<!-- end -->"
+        return f"<!-- {mark[1]} -->\n\n{part(mark[1], results)}\n\n<!-- end -->"
 
     page = ROOT / "docs" / "performance.md"
-    marked = re.compile(r"<!-- (\w+)(-\w+)? -->\n.*?<!-- end -->", re.DOTALL)
+    marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
     page.write_text(marked.sub(filled, page.read_text()))
-    chart(results_of())
+    chart(results)
 
 
 if __name__ == "__main__":
