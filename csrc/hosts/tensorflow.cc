@@ -187,7 +187,8 @@ void register_op(const std::string& kernel) {
   }
   tf::OpDefinitionBuilderAddInput(op, "inputs: Tin");
   tf::OpDefinitionBuilderAddOutput(op, "outputs: Tout");
-  tf::OpDefinitionBuilderSetIsStateful(op, changes_variables(kernel));
+  // TensorFlow 2.19 takes any call of this function for a yes.
+  if (changes_variables(kernel)) tf::OpDefinitionBuilderSetIsStateful(op, true);
   // The C API cannot read an attribute while it infers shapes, so Python sets them.
   tf::OpDefinitionBuilderSetShapeInferenceFunction(op, tf::ShapeInferenceContextSetUnknownShape);
   const Status status;

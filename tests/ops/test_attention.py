@@ -9,7 +9,7 @@ from keras import ops
 
 import keras_fusednorm as kf
 from tests import oracles
-from tests.frameworks import BACKEND, only_on
+from tests.frameworks import BACKEND, only_on, since_keras
 from tests.helpers import (
     TOLERANCE,
     array,
@@ -89,6 +89,7 @@ def test_a_bias_for_all_keys_alike_has_no_gradient(native):
     assert_same([dbias], [np.zeros((2, 1, 7, 1))])
 
 
+@since_keras("3.16.0", "TensorFlow's attention may not take fewer heads of keys")
 def test_it_gives_what_keras_gives(native):
     inputs, mask = sequences(group=2, value_size=5), ops.array(flags((2, 4, 7, 9), 0.3))
     options = {"mask": mask, "scale": 0.3, "is_causal": True}
