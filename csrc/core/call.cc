@@ -170,11 +170,11 @@ Array Call::output(std::string_view name, DType dtype, const Shape& shape,
   return checked(output_at(index, dtype, shape, candidates), name, dtype, shape);
 }
 
-Array Call::variable(std::string_view name, DType dtype, bool is_table) {
+Array Call::variable(std::string_view name, DType dtype) {
   const int index = signature_.inputs.find(name);
   if (index < 0) return {};
   if (!wants(name)) {
-    const Array own = variable_at(index, is_table);
+    const Array own = variable_at(index);
     return checked(own, name, dtype, own.shape);
   }
   const Array before = optional(name, dtype), after = output(name, dtype, before.shape);
@@ -182,7 +182,7 @@ Array Call::variable(std::string_view name, DType dtype, bool is_table) {
   return after;
 }
 
-Array Call::variable_at(int, bool) { throw InvalidArgument("A variable needs an output of its name."); }
+Array Call::variable_at(int) { throw InvalidArgument("A variable needs an output of its name."); }
 
 Index Array::integer_at(Index i) const {
   require(dtype == DType::kInt32 || dtype == DType::kInt64, "Expected a tensor of integers.");

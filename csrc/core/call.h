@@ -95,8 +95,7 @@ class Call {
 
   // An input that the kernel changes, or an absent array. Where the framework's tensors never
   // change, it is the output of the same name, which may have the input's memory.
-  // A `table` is one whose rows are looked up.
-  Array variable(std::string_view name, DType dtype, bool is_table = false);
+  Array variable(std::string_view name, DType dtype);
 
   double number(std::string_view name) const;
   Index integer(std::string_view name, Index lowest, Index highest) const;
@@ -110,7 +109,7 @@ class Call {
   virtual Array input_at(int index) = 0;
   virtual Array output_at(int index, DType dtype, const Shape& shape,
                           const std::vector<int>& reusable) = 0;
-  virtual Array variable_at(int index, bool is_table);
+  virtual Array variable_at(int index);
   // A host that can keep an input from changing after the call does so (core/kept.h).
   virtual void hold_input(int) {}
 

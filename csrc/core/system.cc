@@ -24,7 +24,7 @@ void fusednorm::leave_core(int) {}
 #if defined(_WIN32)
 #include <windows.h>
 
-void fusednorm::prefer_huge_pages(void*, std::int64_t) {}
+void fusednorm::prefer_huge_pages(void*, std::int64_t, std::int64_t) {}
 
 void fusednorm::after_fork(void (*)()) {}
 
@@ -42,11 +42,13 @@ void* fusednorm::find_in_tensorflow(const char* name) {
 #include <pthread.h>
 #include <sys/mman.h>
 
-void fusednorm::prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::int64_t bytes) {
+void fusednorm::prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::int64_t bytes,
+                                  [[maybe_unused]] std::int64_t margin) {
 #ifdef MADV_HUGEPAGE
   constexpr std::int64_t kPage = 1 << 21;
   const auto address = reinterpret_cast<std::int64_t>(data);
-  const auto begin = (address + kPage - 1) / kPage * kPage, end = (address + bytes) / kPage * kPage;
+  const auto begin = (address - margin + kPage - 1) / kPage * kPage;
+  const auto end = (address + bytes + margin) / kPage * kPage;
   if (begin < end) madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
 #endif
 }

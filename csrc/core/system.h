@@ -13,7 +13,8 @@
 namespace fusednorm {
 
 // Memory that is fresh from the system faults at each page, which can take as long as the kernel.
-void prefer_huge_pages(void* data, std::int64_t bytes);
+// It is only a hint, so the `margin` on either side need not be ours, nor even be mapped.
+void prefer_huge_pages(void* data, std::int64_t bytes, std::int64_t margin = 0);
 
 // The core that this thread is on, or -1 where that cannot be changed.
 int current_core();

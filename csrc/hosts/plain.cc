@@ -23,7 +23,7 @@ class PlainCall : public Call {
  private:
   Array input_at(int index) override { return arrays_[index]; }
 
-  Array variable_at(int index, bool) override { return arrays_[index]; }
+  Array variable_at(int index) override { return arrays_[index]; }
 
   Array output_at(int index, DType, const Shape&, const std::vector<int>&) override {
     const Array& array = arrays_[inputs_ + index];

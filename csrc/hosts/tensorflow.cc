@@ -91,15 +91,14 @@ class TensorFlowCall : public Call {
 
   Array input_at(int index) override { return view(input_tensor(index), index); }
 
-  // TensorFlow copies a table before each dense update, but not before a sparse one.
-  Array variable_at(int index, bool is_table) override {
+  Array variable_at(int index) override {
     const auto copy = [](tf::Context*, tf::Tensor* source, tf::Tensor* target) {
       const Tensor from(source, tf::DeleteTensor), to(target, tf::DeleteTensor);
       std::memcpy(tf::TensorData(target), tf::TensorData(source), tf::TensorByteSize(source));
     };
     require(node_.writes_variables && tf::GetInputTensorFromVariable, "This op takes no variables.");
     tf::Tensor* tensor = nullptr;
-    tf::GetInputTensorFromVariable(context_, index, false, false, is_table, copy, &tensor, status_);
+    tf::GetInputTensorFromVariable(context_, index, false, false, false, copy, &tensor, status_);
     status_.check();
     return view(variables_.emplace_back(tensor, tf::DeleteTensor), index);
   }

@@ -18,7 +18,10 @@ class XlaCall : public Call {
 
   Array output_at(int index, DType, const Shape&, const std::vector<int>&) override {
     const Array output = view(*frame_.rets.items[index], index);
-    prefer_huge_pages(output.data, output.bytes());
+    // XLA lays all of a step's values into one block, which is fresh from the system at each step.
+    // So the huge pages that a result shares with its neighbours are worth asking for too.
+    constexpr Index kLarge = 1 << 16, kMargin = 2 << 20;
+    if (output.bytes() >= kLarge) prefer_huge_pages(output.data, output.bytes(), kMargin);
     return output;
   }
 

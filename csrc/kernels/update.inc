@@ -79,7 +79,7 @@ void update_stretch(const UpdateRule r, const Stretch s) {
 class Trained {
  public:
   Trained(Call& call, const UpdateRule& rule, const std::string& number)
-      : weight_(call.variable("weight" + number, DType::kFloat32, call.has("rows" + number))),
+      : weight_(call.variable("weight" + number, DType::kFloat32)),
         gradient_(call.optional("gradient" + number, DType::kFloat32)),
         weight_decay_(call.number("weight_decay" + number)),
         squares_each_row_(call.flag("squares_each_row")) {
