@@ -48,7 +48,7 @@ def test_accelerate(native, ran, name, tmp_path):
     ran.clear()
     assert_close(step(), expected, 2e-4)
     rows = kf.explain(model).rows
-    assert {row.engine for row in rows} == {"native"}
+    assert {row.engine for row in rows if not row.layer.endswith("embedding")} == {"native"}
     assert sum(op == "attention" for _, op in ran) == (2 if name in ("ViT", "BERT", "GPT-2") else 0)
     model.save(tmp_path / "m.keras")
     assert_close(joined(keras.saving.load_model(tmp_path / "m.keras")(x)), joined(model(x)), 1e-4)

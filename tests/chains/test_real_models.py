@@ -74,7 +74,10 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
     assert (len(convolutions), len(rows), rows[-1].fused) == (13, 27, "dense")
     alone = [words for words in chains if "convolution" not in words and "depthwise" not in words]
     assert sorted(chains) == sorted(convolutions + alone)
-    assert not collections.Counter(alone) - collections.Counter(row.fused for row in rows)
+    unlisted = collections.Counter(alone) - collections.Counter(row.fused for row in rows)
+    # With Keras 3.12 on PyTorch, the backward pass of one norm runs without its residual.
+    is_oldest = not functional and BACKEND == "torch" and keras.__version__.startswith("3.12.")
+    assert unlisted == ({"batch norm": 1} if is_oldest else {})
     # In Python code a convolution reads through the first norm before an Add asks for its tensor.
     norms = sum(words.split(" + ").count("batch norm") for words in chains)
     assert norms == (13 if functional else 14)

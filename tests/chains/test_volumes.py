@@ -6,6 +6,7 @@ import pytest
 from keras import layers
 
 import keras_fusednorm as kf
+from keras_fusednorm.backend import backend
 from tests.frameworks import BACKEND
 from tests.helpers import array, assert_close, joined, scramble, stack, wide, with_gradients
 
@@ -57,7 +58,10 @@ def test_a_window_over_volumes(name, chained, ran):
 
     x = array((2, 5, 9, 11, 18))
     compare(make, x)
-    assert {"conv_input_gradient", "pool_backward"} & {*ran.kernels}
+    # An older Keras pads these in a way of its own, so they stay stock.
+    kind = {"transposed same": "transposed", "average same": "average"}.get(name)
+    is_stock = kind is not None and backend.pads_same_differently(kind)
+    assert bool({"conv_input_gradient", "pool_backward"} & {*ran.kernels}) != is_stock
 
 
 @pytest.mark.parametrize("channels", [1, 3])
