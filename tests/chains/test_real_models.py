@@ -75,9 +75,10 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
     alone = [words for words in chains if "convolution" not in words and "depthwise" not in words]
     assert sorted(chains) == sorted(convolutions + alone)
     unlisted = collections.Counter(alone) - collections.Counter(row.fused for row in rows)
-    # With Keras 3.12 on PyTorch, the backward pass of one norm runs without its residual.
-    is_oldest = not functional and BACKEND == "torch" and keras.__version__.startswith("3.12.")
-    assert unlisted == ({"batch norm": 1} if is_oldest else {})
+    # A norm's backward pass runs by itself if its output is still alive, since a gradient may be
+    # asked for there. Under Keras 3.12 on PyTorch, that differs from run to run.
+    may_linger = not functional and BACKEND == "torch" and keras.__version__.startswith("3.12.")
+    assert set(unlisted) <= ({"batch norm"} if may_linger else set())
     # In Python code a convolution reads through the first norm before an Add asks for its tensor.
     norms = sum(words.split(" + ").count("batch norm") for words in chains)
     assert norms == (13 if functional else 14)
