@@ -108,7 +108,7 @@ def losses_table(suites: Suites) -> str:
 
 
 def chart(results: dict[str, Any]) -> None:
-    labelled = cases(results["suites"], WHOLE_STEPS)
+    labelled = cases(results["suites"], ("everyday", "mobile", "encoders"))
     steps = {label.split()[0]: case for (_, label), case in labelled.items()}
     figure, panels = plt.subplots(1, 4, figsize=(11, 3), layout="constrained", sharey=True)
     for panel, model in zip(panels, CHARTED):
