@@ -1,6 +1,7 @@
 """Whole networks train as stock, and `explain` tells which kernels their steps call."""
 
 import collections
+import gc
 
 import keras
 import numpy as np
@@ -65,7 +66,14 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
 
     monkeypatch.setattr(native, "backward", watched)
     model = kf.accelerate(networks.inverted_residual((6, 6, 3), functional), "native")
-    model.compile("sgd", "mse", jit_compile=BACKEND == "jax")
+
+    def loss(y_true, y_pred):
+        # On PyTorch a norm's backward pass runs by itself while its output is alive, since a
+        # gradient may be asked for there. Keras 3.12 leaves outputs to the garbage collector.
+        gc.collect()
+        return keras.losses.mean_squared_error(y_true, y_pred)
+
+    model.compile("sgd", loss, jit_compile=BACKEND == "jax")
     model.train_on_batch(x := array((2, 6, 6, 3)), array((2, 10)))
 
     # Each convolution has a row, and so has each norm, with its own side of a convolution's chain.
@@ -74,11 +82,7 @@ def test_explain_tells_the_ops_of_a_real_step(functional, monkeypatch):
     assert (len(convolutions), len(rows), rows[-1].fused) == (13, 27, "dense")
     alone = [words for words in chains if "convolution" not in words and "depthwise" not in words]
     assert sorted(chains) == sorted(convolutions + alone)
-    unlisted = collections.Counter(alone) - collections.Counter(row.fused for row in rows)
-    # A norm's backward pass runs by itself if its output is still alive, since a gradient may be
-    # asked for there. Under Keras 3.12 on PyTorch, that differs from run to run.
-    may_linger = not functional and BACKEND == "torch" and keras.__version__.startswith("3.12.")
-    assert set(unlisted) <= ({"batch norm"} if may_linger else set())
+    assert not collections.Counter(alone) - collections.Counter(row.fused for row in rows)
     # In Python code a convolution reads through the first norm before an Add asks for its tensor.
     norms = sum(words.split(" + ").count("batch norm") for words in chains)
     assert norms == (13 if functional else 14)
