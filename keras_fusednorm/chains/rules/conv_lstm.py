@@ -61,8 +61,8 @@ class ConvLstmRule(Rule):
         require(call.is_in_own_dtype and shape[1] != 0, "it computes in another dtype")
         require(None not in shape[2:], "the size of its images is not known")
         winograd = call.circumstances.choices.winograd
-        of_input = Conv(**windows_of(cell, cell.kernel_size, cell.dilation_rate), winograd=winograd)
-        of_input = dataclasses.replace(of_input, is_trainable=layer.trainable)
+        geometry = windows_of(cell, cell.kernel_size, cell.dilation_rate)
+        of_input = Conv(**geometry, winograd=winograd, is_trainable=layer.trainable)
         of_state = dataclasses.replace(of_input, rows=Window(), columns=Window(), same=True)
         images = images_shape((shape[0], *shape[2:]), rank - 1)
         kernel = (1, *cell.recurrent_kernel.shape)[-4:]
@@ -83,14 +83,10 @@ class ConvLstmRule(Rule):
             bias = arguments.tensors({"bias": cell.bias}, working)
 
             def step(states: list[Tensor], slices: list[Tensor]) -> list[Tensor]:
-                inputs = {
-                    "x": engine.run(of_input, {"x": slices[0], "kernel": kernel, **bias})["y"],
-                    "recurrent": engine.run(of_state, {"x": states[0], "kernel": recurrent_kernel})[
-                        "y"
-                    ],
-                    "c": states[1],
-                }
-                results = engine.run(LstmGates(), inputs)
+                h, c = states
+                from_x = engine.run(of_input, {"x": slices[0], "kernel": kernel, **bias})["y"]
+                from_h = engine.run(of_state, {"x": h, "kernel": recurrent_kernel})["y"]
+                results = engine.run(LstmGates(), {"x": from_x, "recurrent": from_h, "c": c})
                 return [results["y"], results["next_c"]]
 
             x = ops.swapaxes(arguments.as_tensor(x, working), 0, 1)
